@@ -1,0 +1,92 @@
+"""The protocol of an algorithm."""
+
+import abc
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxem.core.model import Model, Update
+from jaxem.core.pytree import Node, Tree
+
+
+class State(Node):
+    """Where a run stands after a step.
+
+    Attributes:
+        params: The current parameters.
+        energy: F after the E-step that opened the last step; infinite before the first.
+        noise: The size of the rounding error of `energy`.
+        remaining: The algorithm's estimate of the fall in F still to come.
+        gain: The fall in F from one plain step, resolved below `noise` if the algorithm can.
+        passes: Passes over the data so far.
+        shares: (k,) each component's share of the weight.
+        floored: (k,) the number of directions in which each component rests on a floor.
+        memory: Whatever else the algorithm's next step needs.
+    """
+
+    params: Tree
+    energy: Array
+    noise: Array
+    remaining: Array
+    gain: Array
+    passes: Array
+    shares: Array
+    floored: Array
+    memory: Tree = None
+
+    @classmethod
+    def before(cls, model: Model, params: Tree, rows: Any, memory: Tree = None) -> "State":
+        """The state before the first step."""
+        dtype, k = rows.total.dtype, model.num_components
+        unknown, zero = jnp.full((), jnp.inf, dtype), jnp.zeros((), dtype)
+        return cls(params, unknown, zero, unknown, unknown, zero, jnp.ones(k, dtype), jnp.zeros(k, jnp.int32), memory)
+
+    def after(self, update: Update, gain: Array | None = None, passes: Any = 1) -> "State":
+        """The state after a step that ended in `update`.
+
+        What remains is the geometric series that the last two gains begin. `gain` defaults to the fall in F.
+        """
+        gain = jnp.abs(self.energy - update.energy) if gain is None else gain
+        ratio = gain / self.gain
+        shrinking = jnp.isfinite(self.gain) & (ratio < 1)
+        remaining = jnp.where(gain == 0, 0, jnp.where(shrinking, gain / (1 - ratio), jnp.inf))
+        return self.replace(
+            params=update.params,
+            energy=update.energy,
+            noise=update.noise,
+            remaining=remaining,
+            gain=gain,
+            passes=self.passes + passes,
+            shares=update.shares,
+            floored=update.floored,
+        )
+
+
+class Algorithm(Node, abc.ABC):
+    """An `init` and a `step`, on rows from `jaxem.prepare`. The driver owns the loop and the stopping."""
+
+    monotone: ClassVar[bool] = True
+    """Whether a rise in F is a failure."""
+
+    draws: ClassVar[bool] = False
+    """Whether `init` needs a key."""
+
+    max_steps: ClassVar[int] = 10_000
+    """The default limit."""
+
+    def init(self, model: Model, params: Tree, rows: Any, *, key: Array | None = None) -> State:
+        """The state before the first step."""
+        return State.before(model, params, rows)
+
+    @abc.abstractmethod
+    def step(self, model: Model, state: State, rows: Any) -> State:
+        """One step."""
+
+
+def resolve(fall: Array, squared_length: Array, noise: Array) -> Array:
+    """The fall in F from an EM step: as measured, or where rounding hides it, from the step's length.
+
+    Near a maximum a slow step of length r, in the metric of the complete data, lowers F by r².
+    """
+    return jnp.where(fall > 16 * noise, fall, jnp.minimum(squared_length, 16 * noise))

@@ -1,0 +1,81 @@
+"""Squared extrapolation (Varadhan and Roland, 2008)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem.algorithms.base import Algorithm, State, resolve
+from jaxem.core.control import any_lane
+from jaxem.core.model import Model, Update
+from jaxem.core.pytree import Node, Tree, select, subtract
+
+
+class _Memory(Node):
+    """Attributes:
+    ahead: The EM step from the current parameters, which checking them has already paid for.
+    cap: The longest extrapolation allowed.
+    slowness: The longest one lately called for, which estimates 1 / (1 − the slowest rate of EM).
+    """
+
+    ahead: Update
+    cap: Array
+    slowness: Array
+
+
+class Squarem(Algorithm):
+    """Extrapolate along two EM steps, steady the result with a third, and keep it only if F is no higher.
+
+    With r the first step and v the second minus the first, the proposal is θ + 2αr + α²v for α = |r| / |v|.
+    Lengths are in the model's own metric, so units do not matter. A step takes three passes.
+    """
+
+    max_steps = 3000
+
+    def init(self, model: Model, params: Tree, rows: Any, *, key: Array | None = None) -> State:
+        state = State.before(model, params, rows)
+        unknown = Update(params, state.energy, state.noise, state.shares, state.floored, jnp.array(False))
+        one = jnp.ones_like(state.energy)
+        return state.replace(memory=_Memory(unknown, 4 * one, one))
+
+    def step(self, model: Model, state: State, rows: Any) -> State:
+        start, memory = state.params, state.memory
+        fresh = state.passes == 0
+
+        # One loop makes all the passes, so that the pass is compiled once.
+        def visit(phase: Array, carry: Any) -> Any:
+            point, first, second, _, alpha, length, _ = carry
+            update = model.update(point, rows)
+            first = select((phase == 0) & fresh, update, first)
+            second = select(phase == 1, update, second)
+            r = subtract(first.params, start)
+            v = subtract(subtract(second.params, first.params), r)
+            both = jax.tree.map(lambda *parts: jnp.stack(parts), r, v)
+            length, bend = jax.vmap(lambda change: model.squared_length(start, change, first.shares))(both)
+            alpha = lax.stop_gradient(jnp.sqrt(jnp.where(bend > 0, length / bend, 1)))
+            a = jnp.clip(alpha, 1, memory.cap)
+            leap = jax.tree.map(lambda p, r, v: p + 2 * a * r + a * a * v, start, r, v)
+            following = select(phase == 0, first.params, select(phase == 1, leap, update.params))
+            return following, first, second, update, alpha, length, point
+
+        point = select(fresh, start, memory.ahead.params)
+        carry = (point, memory.ahead, memory.ahead, memory.ahead, memory.cap, memory.cap, point)
+        carry = lax.fori_loop(jnp.where(any_lane(fresh), 0, 1), 4, visit, carry)
+        _, first, second, last, alpha, length, landed = carry
+
+        accepted = last.energy <= second.energy + second.noise / 2
+        ahead = select(accepted, last, second)
+        used = jnp.clip(alpha, 1, memory.cap)
+        cap = jnp.where(accepted, jnp.where(alpha >= memory.cap, 4, 1) * memory.cap, jnp.maximum(used / 4, 1))
+        slowness = jnp.maximum(alpha, 0.8 * memory.slowness)
+        gain = resolve(first.energy - second.energy, length, first.noise)
+        fall = first.energy - ahead.energy - 2 * first.noise
+        new = state.after(first, gain, passes=3 + fresh)
+        return new.replace(
+            params=select(accepted, landed, first.params),
+            remaining=jnp.maximum(gain * slowness, fall),
+            shares=ahead.shares,
+            floored=ahead.floored,
+            memory=_Memory(ahead, cap, slowness),
+        )

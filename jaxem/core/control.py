@@ -1,0 +1,51 @@
+"""Compilation, and branches that stay branches under `vmap`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax import Array, lax
+
+from jaxem.core.pytree import select
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def compiled(*static: str) -> Callable[[F], F]:
+    """`jax.jit` with these static arguments, and with full products: GPUs and TPUs round them by default."""
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def precise(*args: Any, **kwargs: Any) -> Any:
+            with jax.default_matmul_precision("highest"):
+                return function(*args, **kwargs)
+
+        return jax.jit(precise, static_argnames=static)  # type: ignore[return-value]
+
+    return decorate
+
+
+def is_concrete(tree: Any) -> bool:
+    """Whether the values can be read now, as they cannot inside a transformation."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+@jax.custom_batching.custom_vmap
+def any_lane(condition: Array) -> Array:
+    """Whether the condition holds in any lane of the enclosing `vmap`s.
+
+    `lax.cond` runs both branches for a batched predicate, and only one for this.
+    """
+    return condition
+
+
+@any_lane.def_vmap
+def _across_lanes(axis_size: int, batched: list[bool], condition: Array) -> tuple[Array, bool]:
+    return any_lane(condition.any()), False
+
+
+def when(condition: Array, update: Callable[[T], T], state: T) -> T:
+    """`update(state)` if the condition holds, else `state`. Costs nothing when no lane needs it."""
+    return lax.cond(any_lane(condition), lambda: select(condition, update(state), state), lambda: state)

@@ -1,0 +1,122 @@
+"""Observations with their weights and side information, and their conversion to arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxem.core.pytree import Node, Tree
+from jaxem.core.rounding import check_rounding
+
+
+class Data(Node):
+    """Observations `x`, one a row, and what else is known of each row.
+
+    Attributes:
+        x: An array with a row per observation, or the pytree of such arrays that the family asks for.
+        weights: (n,) frequencies. Weight 3 is the row three times; weight 0 is no row, even if it holds NaN.
+        labels: (n,) known components with -1 for unknown, or (n, k) factors on p(x, z).
+        gate: What a mixture's gate reads: (n, g) inputs or (n,) group numbers.
+        lengths: (n,) true lengths of padded sequences.
+    """
+
+    x: Tree
+    weights: Any = None
+    labels: Any = None
+    gate: Any = None
+    lengths: Any = None
+
+    def __post_init__(self) -> None:
+        # JAX would take each number of a list for a leaf.
+        self._set(**{name: _from_list(v, name) for name, v in vars(self).items() if isinstance(v, list)})
+
+
+def as_data(data: Any) -> Data:
+    """`Data` as it is; anything else is the observations."""
+    return data if isinstance(data, Data) else Data(data)
+
+
+def as_arrays(tree: Tree, name: str = "x") -> Tree:
+    """Lists and frames become arrays; tuples and dicts keep their structure."""
+    return jax.tree.map(lambda leaf: _as_array(leaf, name), tree, is_leaf=lambda leaf: isinstance(leaf, list))
+
+
+def _from_list(rows: list[Any], name: str) -> Any:
+    try:
+        return np.asarray(rows)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(rows)
+    except ValueError as error:
+        raise ValueError(f"The rows of {name} differ in length. For several datasets use jaxem.pad.") from error
+
+
+def _as_array(leaf: Any, name: str) -> Any:
+    if isinstance(leaf, list):
+        leaf = _from_list(leaf, name)
+    if not isinstance(leaf, jax.Array):
+        leaf = _as_numbers(leaf, name)
+    if jnp.iscomplexobj(leaf):
+        raise ValueError(f"{name} is complex. Pass its real and imaginary parts as columns.")
+    return leaf
+
+
+def _as_numbers(leaf: Any, name: str) -> np.ndarray:
+    array = leaf.astype(float).filled(np.nan) if np.ma.isMaskedArray(leaf) else np.asarray(leaf)
+    if array.dtype.kind in "mM":
+        raise ValueError(f"{name} holds dates or durations. Convert them to numbers, such as days since the first.")
+    if array.dtype.kind in "OSUT":
+        try:
+            if hasattr(leaf, "isna"):  # pandas' own NA has no float value
+                array = np.where(leaf.isna(), np.nan, array)
+            array = array.astype(float)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{name} must hold numbers, but: {error}. For text or categories in a frame, "
+                "take the family from jaxem.family_for(frame)."
+            ) from error
+    if jax.config.read("jax_enable_x64") or array.dtype.kind not in "fiu" or array.size == 0:
+        return array
+    if array.dtype.kind in "iu" and max(int(array.max()), -int(array.min())) > 2**24:
+        array = array.astype(float)  # JAX would wrap what does not fit in int32
+    return check_rounding(array, name) if array.dtype == np.float64 else array
+
+
+def pad(datasets: Sequence[Any]) -> Data:
+    """Stack datasets of unequal length for `vmap`, filling each up with rows of weight 0.
+
+    >>> pad([[1.0, 2.0, 3.0], [4.0]]).weights
+    Array([[1., 1., 1.],
+           [1., 0., 0.]], dtype=float32)
+    """
+    parts = [as_arrays(as_data(dataset)) for dataset in datasets]
+    if not parts:
+        raise ValueError("pad needs at least one dataset, but the list is empty.")
+    sizes = [num_rows(part) for part in parts]
+    parts = [
+        part.replace(weights=np.ones(size, np.float32)) if part.weights is None else part
+        for part, size in zip(parts, sizes, strict=True)
+    ]
+
+    def stack(*leaves: Any) -> jax.Array:
+        if len(shapes := {leaf.shape[1:] for leaf in leaves}) > 1:
+            raise ValueError(f"The datasets must have the same columns, but their rows have shapes {shapes}.")
+        xp: Any = jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) else np
+        widths = [[(0, max(sizes) - len(leaf))] + [(0, 0)] * (leaf.ndim - 1) for leaf in leaves]
+        return jnp.asarray(xp.stack(list(map(xp.pad, leaves, widths))))
+
+    return jax.tree.map(stack, *parts)
+
+
+def num_rows(data: Data) -> int:
+    """The number of rows, on which all fields must agree."""
+    leaves = jax.tree.leaves(data.x)
+    if not leaves or any(leaf.ndim == 0 for leaf in leaves):
+        raise ValueError("The data must be arrays with one row per observation.")
+    n = leaves[0].shape[0]
+    for name, field in vars(data).items():
+        for leaf in jax.tree.leaves(field):
+            if leaf.shape[:1] != (n,) or (name == "weights" and leaf.ndim != 1):
+                raise ValueError(f"{name} must have one entry for each of the {n} rows, but has shape {leaf.shape}.")
+    return n

@@ -1,0 +1,202 @@
+"""The protocol of a component distribution."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxem.core.kernel import Kernel, Stats
+from jaxem.core.pytree import Node, Tree, float_type, static
+
+Values = dict[str, Any]
+Faults = dict[str, Array]
+"""For each way in which a row can be bad, words that follow "Row 3 ..." and the (n,) mask of such rows."""
+
+
+class Estimate(Node):
+    """What a family's M-step returns.
+
+    Attributes:
+        floored: (k,) the number of directions in which each component rests on a floor.
+        rough: The anchor was too far off for full accuracy, so a repeat from `params` would do better.
+    """
+
+    params: Tree
+    floored: Any = 0
+    rough: Any = False
+
+
+class Family(Node, abc.ABC):
+    """All k components of one kind.
+
+    The leaves of the parameters are unconstrained floats. Their first axis has length k, or 1 if the
+    components share the leaf. Observations have their rows first, except in a `Kernel`.
+
+    Attributes:
+        prior: A conjugate prior from `jaxem.priors`.
+        fixed: Values to hold. NaN entries stay free, and a value without the k axis applies to all.
+        missing: Whether NaN means missing at random.
+    """
+
+    _: dataclasses.KW_ONLY
+    prior: Any = None
+    fixed: Mapping[str, Any] | None = None
+    missing: bool = static(default=False)
+
+    exact: ClassVar[bool] = True
+    """Whether `maximize` never raises F. If not it only proposes, and the model checks and backtracks."""
+
+    def __post_init__(self) -> None:
+        if self.fixed is not None:
+            self._set(fixed={name: as_floats(value) for name, value in self.fixed.items()})
+
+    # The step.
+
+    @abc.abstractmethod
+    def kernel(self, params: Tree) -> Kernel:
+        """The kernel that is accurate for all parameters."""
+
+    def fast_kernel(self, params: Tree, log_weights: Array, precise: bool) -> tuple[Kernel, Array] | None:
+        """A faster kernel with the same statistics, and whether it is accurate for these parameters.
+
+        Its log densities leave out `log_base`. `precise` is set when users will read them.
+        """
+        return None
+
+    def log_base(self, x: Tree) -> Array | None:
+        """(t,) terms of a tile's log density that hold no parameter. They are summed once per fit."""
+        return None
+
+    @abc.abstractmethod
+    def maximize(self, about: Tree, stats: Stats) -> Estimate:
+        """The M-step, from statistics about an anchor. A component with no weight keeps its parameters."""
+
+    def log_prior(self, params: Tree) -> Array | float:
+        """(k,) log density of the prior."""
+        return 0.0
+
+    def width(self, x: Tree, k: int) -> int:
+        """Roughly how many numbers the fastest kernel holds for each row. It sets the size of the tiles."""
+        return k + sum(leaf[0].size for leaf in jax.tree.leaves(x))
+
+    # Observations.
+
+    def read(self, x: Any) -> Any:
+        """A chance to see the user's own object, such as a frame, before it becomes arrays."""
+        return x
+
+    def observe(self, x: Tree, dtype: Any) -> Tree:
+        """The observations in their standard shape and type. Raises `ValueError` for a wrong shape."""
+        return as_matrix(x, dtype, type(self).__name__)
+
+    def faults(self, x: Tree) -> Faults:
+        """Rows that are not observations of this family."""
+        faults = {"holds infinity": any_in_row(jnp.isinf, x)}
+        if not self.missing:
+            faults["holds NaN. If that means missing, give the family missing=True"] = any_in_row(jnp.isnan, x)
+        return faults
+
+    @abc.abstractmethod
+    def sample(self, params: Tree, z: Array, key: Array, given: Tree) -> Tree:
+        """One observation from each of the components `z`."""
+
+    # Starts.
+
+    @abc.abstractmethod
+    def blank(self, x: Tree, weights: Array, k: int, key: Array) -> Tree:
+        """Rough parameters on the scale of the data: the anchor for the M-step that makes a start."""
+
+    def points(self, x: Tree) -> Array:
+        """(n, p) coordinates in which rows of one component lie close together. NaN is unknown."""
+        return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(x)], axis=1)
+
+    def min_rows(self, x: Tree) -> int:
+        """A component with fewer rows than this is spurious, unless it stands apart."""
+        return 5
+
+    # Parameters.
+
+    @abc.abstractmethod
+    def params(self, values: Values, k: int) -> Tree:
+        """Parameters from values. NaN in a value gives NaN in just the leaves that depend on it."""
+
+    def values(self, params: Tree) -> Values:
+        """The natural values, by name."""
+        return {name: getattr(params, name) for name in params.value_names}
+
+    def stored_values(self, params: Tree) -> Values:
+        """The values in the form that loses least to rounding, which `params` also takes."""
+        return self.values(params)
+
+    def num_params(self, params: Tree) -> Array:
+        """The number of free parameters."""
+        return jnp.asarray(sum(self.is_free(name, v.shape).sum() for name, v in self.values(params).items()))
+
+    def is_free(self, name: str, shape: tuple[int, ...]) -> Array:
+        """Which entries of a value are not fixed."""
+        return jnp.broadcast_to(jnp.isnan((self.fixed or {}).get(name, jnp.nan)), shape)
+
+    def constrain(self, params: Tree, k: int) -> Tree:
+        """The parameters with the fixed values written in."""
+        if not self.fixed:
+            return params
+        values = self.values(params)
+        check_names(self.fixed, values, f"fixed in {type(self).__name__}", complete=False)
+        held = {name: jnp.broadcast_to(self.fixed.get(name, jnp.nan), v.shape) for name, v in values.items()}
+        return jax.tree.map(
+            lambda free, pin: jnp.where(jnp.isnan(pin), free, pin.astype(free.dtype)), params, self.params(held, k)
+        )
+
+    def take(self, params: Tree, index: Array) -> Tree:
+        """The components at `index`, in that order."""
+        return jax.tree.map(lambda leaf: leaf if len(leaf) == 1 else leaf[index], params)
+
+    # Distances between parameters, free of the data's units.
+
+    def units(self, params: Tree) -> Tree:
+        """For each leaf, the change that one observation can just detect: the Fisher information ** -1/2."""
+        return jax.tree.map(jnp.ones_like, params)
+
+    def standardize(self, about: Tree, change: Tree) -> Tree:
+        """A change of the leaves in such units. Linear in `change`."""
+        return jax.tree.map(jnp.divide, change, self.units(about))
+
+    def unstandardize(self, about: Tree, step: Tree) -> Tree:
+        """The inverse of `standardize`."""
+        return jax.tree.map(jnp.multiply, step, self.units(about))
+
+    def squared_length(self, about: Tree, change: Tree, shares: Array) -> Array:
+        """About twice the KL divergence that a small change makes, averaged over the components' shares."""
+        total = jnp.zeros((), shares.dtype)
+        for leaf in jax.tree.leaves(self.standardize(about, change)):
+            total += jnp.sum(shares * jnp.square(leaf).reshape(len(leaf), -1).sum(1))
+        return total
+
+
+def as_floats(value: Any) -> Array:
+    value = jnp.asarray(value)
+    return value.astype(float_type(value))
+
+
+def as_matrix(x: Any, dtype: Any, reader: str) -> Array:
+    """(n, d) floats. A 1-D array is one column."""
+    if not isinstance(x, Array) or x.ndim > 2 or 0 in x.shape[1:]:
+        found = f"shape {x.shape}" if isinstance(x, Array) else f"a {type(x).__name__}"
+        raise ValueError(f"{reader} needs an (n, d) array, but got {found}. To fit many datasets, use jax.vmap.")
+    return (x[:, None] if x.ndim == 1 else x).astype(dtype)
+
+
+def any_in_row(test: Any, x: Tree) -> Array:
+    """(n,) whether `test` holds for any entry of the row."""
+    masks = [test(leaf).reshape(len(leaf), -1).any(1) for leaf in jax.tree.leaves(x)]
+    return jnp.stack(masks).any(0)
+
+
+def check_names(given: Mapping[str, Any], known: Any, where: str, complete: bool = True) -> None:
+    """Raise `ValueError` unless the names are the known ones, or some of them if not `complete`."""
+    if set(given) - set(known) or (complete and set(known) - set(given)):
+        raise ValueError(f"{where} takes the values {list(known)}, but got {list(given)}.")

@@ -1,0 +1,63 @@
+"""What a family does to one tile of rows."""
+
+import abc
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxem.core.pytree import Node, Tree
+
+Stats = dict[str, Any]
+
+
+class Kernel(Node, abc.ABC):
+    """A family's parameters in the form that a pass needs, worked out once for all its tiles.
+
+    Tiles `x` have their rows on the last axis: (d, t).
+    """
+
+    @abc.abstractmethod
+    def log_prob(self, x: Tree) -> Array:
+        """(k, t) log densities."""
+
+    def log_joint(self, x: Tree, log_weights: Array) -> Array:
+        """`log_prob` plus (k,) log weights."""
+        return self.log_prob(x) + log_weights[:, None]
+
+    @abc.abstractmethod
+    def sums(self, x: Tree, q: Array) -> Tree:
+        """Sums over the tile, for (k, t) responsibilities that include the rows' weights."""
+
+    def statistics(self, sums: Tree) -> Stats:
+        """Statistics about these parameters, linear in the summed `sums`. They hold "count": (k,) Σ q."""
+        return sums
+
+    def noise(self) -> Array | float:
+        """(k,) size of the rounding error that all of a component's log densities share, in nats."""
+        return 0.0
+
+
+class LinearKernel(Kernel):
+    """Log densities that are linear in features of the row: one matrix product each way.
+
+    Attributes:
+        coefficients: (k, f). The first feature is the constant 1.
+    """
+
+    coefficients: Array
+
+    @abc.abstractmethod
+    def features(self, x: Tree) -> Array:
+        """(f, t), with ones in the first row."""
+
+    def log_prob(self, x: Tree) -> Array:
+        return self.coefficients @ self.features(x)
+
+    def log_joint(self, x: Tree, log_weights: Array) -> Array:
+        is_constant = jnp.arange(self.coefficients.shape[1]) == 0
+        return (self.coefficients + jnp.where(is_constant, log_weights[:, None], 0)) @ self.features(x)
+
+    def sums(self, x: Tree, q: Array) -> Array:
+        """(f, k) weighted sums of the features."""
+        return self.features(x) @ q.T

@@ -1,0 +1,269 @@
+"""The protocol of models whose hidden variable picks one of k components, and what they share."""
+
+import abc
+import functools
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem.core.control import any_lane, when
+from jaxem.core.data import Data, num_rows
+from jaxem.core.family import Family, Faults, Values
+from jaxem.core.kernel import Kernel
+from jaxem.core.model import Model, Statistics, Update
+from jaxem.core.pytree import Node, Tree, static
+from jaxem.core.rows import Rows, Tile, across, cut, tile_size
+
+T = TypeVar("T")
+
+_SMALL = 2**15  # below this many numbers in a pass, compiling a second kernel costs more than it saves
+
+
+class Terms(Node):
+    """The parts of the free energy, which is `weights + components.sum() - entropy + prior`.
+
+    Attributes:
+        weights: The cross-entropy of q against the distribution of the hidden variable.
+        components: (k,) each component's mean of -q · log p(x | z).
+        entropy: The mean entropy of q.
+        prior: -log p(θ) over the total weight.
+    """
+
+    weights: Array
+    components: Array
+    entropy: Array
+    prior: Array
+
+    @property
+    def total(self) -> Array:
+        return self.weights + self.components.sum(-1) - self.entropy + self.prior
+
+
+class Units(Node):
+    """The things that each belong to one component: a mixture's rows, or a sequence's time steps.
+
+    Attributes:
+        x: The family's observations, units first.
+        weights: (u,).
+        labels: (u,) known components with -1 for unknown, or None.
+    """
+
+    x: Tree
+    weights: Array
+    labels: Array | None = None
+
+
+class ComponentModel(Model):
+    """k components of a family, and a distribution over which one is at work."""
+
+    family: Family
+    k: int = static()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.family, Family):
+            raise ValueError(f"The first argument must be a family, such as jaxem.Gaussian(), not {self.family!r}.")
+        self._set(k=positive_integer(self.k, "k, the number of components,"))
+
+    @property
+    def num_components(self) -> int:
+        return self.k
+
+    # Data.
+
+    def read(self, data: Any) -> Data:
+        if isinstance(data, Data):
+            return super().read(data.replace(x=self.family.read(data.x)))
+        return super().read(self.family.read(data))
+
+    @abc.abstractmethod
+    def observe(self, data: Data, dtype: Any) -> Data:
+        """Every field in its standard shape and type. Raises `ValueError` for a wrong shape."""
+
+    @abc.abstractmethod
+    def row_faults(self, data: Data) -> Faults:
+        """Bad rows of data that `observe` returned, whatever their weight."""
+
+    @abc.abstractmethod
+    def width(self, data: Data) -> int:
+        """Roughly how many numbers a pass holds for each row."""
+
+    def check(self, params: Tree, rows: Rows) -> None:
+        expected = jax.eval_shape(lambda rows: self.blank(rows, jax.random.key(0)), rows)
+        shapes, wanted = ([jnp.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (params, expected))
+        if jax.tree.structure(params) != jax.tree.structure(expected) or shapes != wanted:
+            raise ValueError(
+                f"These parameters do not suit this model and these data: their leaves have shapes {shapes}, not "
+                f"{wanted}. Check that they come from this model, by fit, init or model.params; that the data have "
+                "one row per observation and the same columns as before; and use jax.vmap for a batch of them."
+            )
+
+    def log_base(self, tile: Tile) -> Array | None:
+        """(t,) what the family's fast kernel leaves out of each row's log-likelihood."""
+        return self.family.log_base(tile.x)
+
+    def faults(self, data: Data, dtype: Any) -> Faults:
+        data = self.observe(data, dtype)
+        if data.weights is None:
+            return self.row_faults(data)
+        return {
+            "has a weight that is negative, infinite or NaN": ~(jnp.isfinite(data.weights) & (data.weights >= 0)),
+            **{cause: mask & (data.weights != 0) for cause, mask in self.row_faults(data).items()},
+        }
+
+    def prepare(self, data: Data, dtype: Any, axis_name: Any = None, most: int | None = None) -> Rows:
+        """`Rows` in tiles of about `most` rows, or of the size that suits the device."""
+        data = self.observe(data, dtype)
+        if (n := num_rows(data)) == 0:
+            raise ValueError("The data are empty: they have no rows.")
+        invalid = functools.reduce(operator.or_, self.faults(data, dtype).values()).any()
+        if data.weights is None:
+            weights, stand_in = jnp.ones(n, dtype), jax.tree.map(lambda leaf: leaf[0], data)
+            total = count = jnp.asarray(n, dtype)
+        else:
+            weights = data.weights.astype(dtype)
+            data, stand_in = _fill_absent(data.replace(weights=None), weights > 0, axis_name)
+            total, count = weights.sum(), (weights > 0).sum().astype(dtype)
+        total, count, invalid = across(lax.psum, (total, count, invalid.astype(dtype)), axis_name)
+        tiles = cut(data.replace(weights=weights), most or tile_size(self.width(data)), stand_in.replace(weights=0))
+        rows = Rows(tiles, total, count, (invalid == 0) & (total > 0), jnp.zeros((), dtype), n, axis_name)
+        if jax.eval_shape(self.log_base, rows.first) is None:
+            return rows
+        return rows.replace(base=rows.sum(lambda tile: jnp.sum(tile.weights * self.log_base(tile))))
+
+    # Passes.
+
+    def with_kernels(
+        self, params: list[Tree], rows: Rows, use: Callable[[list[Kernel], bool], T], precise: bool = False
+    ) -> T:
+        """`use(kernels, fast)` with the fastest kind of kernel that is accurate for each of `params`."""
+
+        def careful() -> T:
+            return use([self.family.kernel(p.components) for p in params], False)
+
+        if sum(leaf.size for leaf in jax.tree.leaves(rows.tiles.x)) * self.k < _SMALL:
+            return careful()
+        offers = [self.family.fast_kernel(p.components, self.log_shares(p), precise) for p in params]
+        if offers[0] is None:
+            return careful()
+        kernels, accurate = zip(*offers, strict=True)
+        return lax.cond(any_lane(~jnp.stack(accurate).all()), careful, lambda: use(list(kernels), True))
+
+    @abc.abstractmethod
+    def log_shares(self, params: Tree) -> Array:
+        """(k,) logs of the shares that the components are expected to have, at least roughly."""
+
+    @abc.abstractmethod
+    def statistics(self, params: Tree, rows: Rows, about: Tree = None) -> Statistics:
+        """The E-step at `params`, or the q that `rows` hold, summed into statistics about an anchor."""
+
+    @abc.abstractmethod
+    def maximize(self, about: Tree, stats: Statistics) -> Update:
+        """The M-step."""
+
+    def update(self, params: Tree, rows: Rows) -> Update:
+        """One step of EM; only the M-step, if `rows` hold a q."""
+        return self.maximize(params, self.statistics(params, rows))
+
+    def m_step(self, params: Tree, rows: Rows) -> Update:
+        """The M-step for the q that `rows` hold, repeated from its own result if `params` were far off."""
+        def repeat(update: Update, _: None) -> tuple[Update, None]:
+            return when(update.rough, lambda last: self.update(last.params, rows), update), None
+
+        zero, zeros = jnp.zeros((), rows.dtype), jnp.zeros(self.num_components, rows.dtype)
+        first = Update(params, zero, zero, zeros, zeros.astype(jnp.int32), jnp.array(True))
+        return lax.scan(repeat, first, length=4)[0]
+
+    def log_likelihood(self, params: Tree, rows: Rows) -> Array:
+        log_prob = self.log_prob(params, rows)
+        return across(lax.psum, jnp.sum(rows.data().weights * log_prob), rows.axis_name)
+
+    @abc.abstractmethod
+    def log_prob(self, params: Tree, rows: Rows) -> Array:
+        """(n,) unweighted log-likelihoods."""
+
+    @abc.abstractmethod
+    def posterior(self, params: Tree, rows: Rows) -> Tree:
+        """q, rows first."""
+
+    @abc.abstractmethod
+    def predict(self, params: Tree, rows: Rows) -> Array:
+        """The most probable value of each row's hidden variable."""
+
+    @abc.abstractmethod
+    def terms(self, params: Tree, rows: Rows) -> Terms:
+        """The parts of F, for the q that `rows` hold."""
+
+    @abc.abstractmethod
+    def check_q(self, q: Tree, rows: Rows) -> Tree:
+        """A user's q as arrays of the right type. Raises `ValueError` for a wrong shape."""
+
+    # Starts and the search. These see few rows, so they may hold (k, u) arrays.
+
+    @abc.abstractmethod
+    def units(self, rows: Rows) -> Units:
+        """The rows as things to partition."""
+
+    @abc.abstractmethod
+    def blank(self, rows: Rows, key: Array) -> Tree:
+        """Rough parameters on the scale of the data."""
+
+    @abc.abstractmethod
+    def from_partition(self, rows: Rows, q: Array, key: Array) -> Tree:
+        """Parameters from scratch, for (k, u) responsibilities."""
+
+    @abc.abstractmethod
+    def unit_logits(self, params: Tree, rows: Rows) -> Array:
+        """(k, u) log p(x, z) of each unit."""
+
+    @abc.abstractmethod
+    def subsample(self, params: Tree, rows: Rows, size: int, key: Array) -> Rows:
+        """About `size` reweighted units, unsharded. They favour what is rare under `params`, which may be None."""
+
+    # Parameters.
+
+    @abc.abstractmethod
+    def params(self, **values: Any) -> Tree:
+        """Parameters from their natural values."""
+
+    @abc.abstractmethod
+    def values(self, params: Tree, stored: bool = False) -> Values:
+        """The natural values by name; with `stored`, in the form that loses least to rounding."""
+
+    @abc.abstractmethod
+    def num_params(self, params: Tree) -> Array:
+        """The number of free parameters."""
+
+    @abc.abstractmethod
+    def take(self, params: Tree, index: Array) -> Tree:
+        """The components at `index`, in that order."""
+
+    @abc.abstractmethod
+    def sample(self, params: Tree, n: int, key: Array, given: Tree) -> tuple[Tree, Array]:
+        """n draws of `(x, z)`."""
+
+
+def _fill_absent(data: Data, present: Array, axis_name: Any) -> tuple[Data, Data]:
+    """Overwrite rows of weight 0, which may hold anything, with a row that counts. Also returns that row."""
+    stand_in = jax.tree.map(lambda leaf: leaf[jnp.argmax(present)], data)
+    if axis_name is not None:  # a shard may hold padding only
+        donor = jnp.argmax(lax.all_gather(present.any(), axis_name))
+        stand_in = jax.tree.map(lambda row: lax.all_gather(row, axis_name)[donor], stand_in)
+
+    def fill(leaf: Array, row: Array) -> Array:
+        return jnp.where(present.reshape(-1, *[1] * row.ndim), leaf, row)
+
+    return jax.tree.map(fill, data, stand_in), stand_in
+
+
+def positive_integer(value: Any, name: str, least: int = 1) -> int:
+    """A size, which must be known before compiling."""
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{name} sets the size of arrays, so it cannot be traced. Close over it or mark it static.")
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return int(value)

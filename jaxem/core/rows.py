@@ -1,0 +1,139 @@
+"""Data cut into tiles, and the one fold over them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem.core.data import Data, num_rows
+from jaxem.core.pytree import Node, Tree, static, zeros_like
+
+T = TypeVar("T")
+
+
+class Tile(Node):
+    """Some rows of `Data`, **rows on the last axis** of every leaf, where vector units want them.
+
+    Attributes:
+        weights: (t,). A row of weight 0 holds a copy of a valid row.
+        index: Which tile this is.
+        q: Responsibilities, where the caller gave them.
+    """
+
+    x: Tree
+    weights: Array
+    index: Array
+    labels: Any = None
+    gate: Any = None
+    lengths: Any = None
+    q: Tree = None
+
+
+class Rows(Node):
+    """Data made ready for passes: checked for shape, cast, padded and tiled.
+
+    Attributes:
+        tiles: A `Tile` whose leaves have a leading axis of tiles.
+        total: The total weight, over all shards.
+        count: The number of rows with positive weight, over all shards.
+        valid: Whether the values are fit to use.
+        base: The weighted sum of the terms of the log density that fast kernels leave out.
+        size: The number of rows here, without the padding.
+        axis_name: The mapped axis over which the rows are sharded.
+    """
+
+    tiles: Tile
+    total: Array
+    count: Array
+    valid: Array
+    base: Array
+    size: int = static()
+    axis_name: Any = static(default=None)
+
+    @property
+    def dtype(self) -> Any:
+        return self.total.dtype
+
+    @property
+    def observations(self) -> Array:
+        """How many observations the rows stand for, even if their weights were scaled down."""
+        return jnp.maximum(self.total, self.count)
+
+    def sum(self, function: Callable[[Tile], T]) -> T:
+        """The sum of `function` over all tiles and shards. Its rounding error does not grow with their number."""
+        if len(self.tiles.index) == 1:
+            return across(lax.psum, function(self.first), self.axis_name)
+        function = jax.jit(jax.checkpoint(function, prevent_cse=False))
+
+        def add(sums: tuple[T, T], tile: Tile) -> tuple[tuple[T, T], None]:
+            # Kahan's summation.
+            total, lost = sums
+            term = jax.tree.map(jnp.add, function(tile), lost)
+            new = jax.tree.map(jnp.add, total, term)
+            return (new, jax.tree.map(lambda t, n, o: t - (n - o), term, new, total)), None
+
+        zeros = zeros_like(jax.eval_shape(function, self.first))
+        if self.axis_name is not None:
+            zeros = lax.pcast(zeros, self.axis_name, to="varying")
+        return across(lax.psum, lax.scan(add, (zeros, zeros), self.tiles)[0][0], self.axis_name)
+
+    def map(self, function: Callable[[Tile], T]) -> T:
+        """`function`, which returns leaves (..., t), over all rows: leaves (n, ...)."""
+
+        def rows_first(tile: Tile) -> T:
+            return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), function(tile))
+
+        if len(self.tiles.index) == 1:
+            return rows_first(self.first)
+        tiled = lax.map(jax.checkpoint(rows_first, prevent_cse=False), self.tiles)
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[: self.size], tiled)
+
+    @property
+    def first(self) -> Tile:
+        return jax.tree.map(lambda leaf: leaf[0], self.tiles)
+
+    def data(self) -> Data:
+        """The rows as `Data` again, rows first."""
+        tiles = self.tiles
+        fields = Data(tiles.x, tiles.weights, tiles.labels, tiles.gate, tiles.lengths)
+        return jax.tree.map(
+            lambda leaf: jnp.moveaxis(leaf, -1, 1).reshape(-1, *leaf.shape[1:-1])[: self.size], fields
+        )
+
+    def given(self, q: Tree) -> "Rows":
+        """These rows with responsibilities, rows first, to use in place of the posterior."""
+        return self.replace(tiles=self.tiles.replace(q=_cut(q, *self.tiles.weights.shape, lambda leaf: 0)))
+
+
+def across(collective: Callable[..., Any], value: T, axis_name: Any) -> T:
+    """A collective such as `lax.psum` over the shards, if there are any."""
+    return value if axis_name is None else collective(value, axis_name)
+
+
+def tile_size(width: int) -> int:
+    """Rows per tile, when working on a row takes `width` numbers: a tile fits a CPU's cache or fills a GPU."""
+    if jax.default_backend() == "cpu":
+        return min(max(2**16 // width, 256), 4096)
+    return max(2**26 // width, 256)
+
+
+def cut(data: Data, most: int, stand_in: Data) -> Tile:
+    """Equal tiles of at most about `most` rows, the last filled up with `stand_in` at weight 0."""
+    n = num_rows(data)
+    count = math.ceil(n / most)
+    size = n if count == 1 else 32 * math.ceil(n / count / 32)
+    count = math.ceil(n / size)
+    tiled = jax.tree.map(lambda leaf, row: _cut(leaf, count, size, lambda _: row), data, stand_in)
+    return Tile(tiled.x, tiled.weights, jnp.arange(count), tiled.labels, tiled.gate, tiled.lengths)
+
+
+def _cut(tree: Tree, count: int, size: int, filler: Callable[[Array], Any]) -> Tree:
+    def one(leaf: Array) -> Array:
+        if short := count * size - len(leaf):
+            leaf = jnp.concatenate([leaf, jnp.full((short, *leaf.shape[1:]), filler(leaf), leaf.dtype)])
+        return jnp.moveaxis(leaf.reshape(count, size, *leaf.shape[1:]), 1, -1)
+
+    return jax.tree.map(one, tree)

@@ -1,0 +1,1 @@
+"""Component distributions, one a file. Each knows only the core."""

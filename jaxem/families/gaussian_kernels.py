@@ -1,0 +1,125 @@
+"""Gaussian log densities and moments of a tile.
+
+Both kernels give the same statistics, of z = whitening · (x − mean) at the anchor:
+
+    count   (k,)                 Σ q
+    first   (k, d)               Σ q z
+    second  (k, d, d) or (k, d)  Σ q z zᵀ, or its diagonal
+    error   (k,)                 the rounding error of `second`, beyond its own last digits
+
+Whitened moments keep a thin cluster's short axes, which a raw scatter matrix would round away.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxem.core.kernel import Kernel, LinearKernel, Stats
+from jaxem.core.linalg import matmul
+from jaxem.core.pytree import epsilon
+from jaxem.families.gaussian_params import GaussianParams
+
+
+class CentredKernel(Kernel):
+    """Subtracts each component's own mean first, so nothing cancels."""
+
+    params: GaussianParams
+    whitening: Array
+
+    def whiten(self, x: Array) -> Array:
+        """(k, d, t)."""
+        offsets = x - self.params.mean[:, :, None]
+        if self.whitening.ndim == 2:
+            return offsets * self.whitening[:, :, None]
+        return matmul(self.whitening, offsets)
+
+    def log_prob(self, x: Array) -> Array:
+        squares = jnp.sum(jnp.square(self.whiten(x)), 1)
+        return self.params.log_normalizer[:, None] - 0.5 * jnp.minimum(squares, jnp.finfo(x.dtype).max)
+
+    def sums(self, x: Array, q: Array) -> Stats:
+        z = self.whiten(x)
+        weighted = q[:, None] * z
+        second = jnp.sum(weighted * z, -1) if self.whitening.ndim == 2 else weighted @ z.mT
+        return {"count": q.sum(-1), "first": weighted.sum(-1), "second": second}
+
+    def statistics(self, sums: Stats) -> Stats:
+        return sums | {"error": jnp.zeros_like(sums["count"])}
+
+    def noise(self) -> Array:
+        p, eps = self.params, epsilon(self.params.mean)
+        rounded_mean = jnp.square(eps * p.mean / p.scale)
+        return jnp.sum(eps * (jnp.abs(p.log_scale) + jnp.sqrt(p.variance) / p.scale) + rounded_mean, -1)
+
+
+class ExpandedKernel(LinearKernel):
+    """Expands the square about one centre for all components, which makes a pass two matrix products.
+
+    Attributes:
+        centre, unit: (d,). The features are 1, y and the products y_i y_j, for y = (x − centre) / unit.
+        whitening, offset: z = whitening · y − offset.
+        condition: (k,) the size of the terms that cancel in the expanded square.
+    """
+
+    centre: Array
+    unit: Array
+    whitening: Array
+    offset: Array
+    condition: Array
+
+    @classmethod
+    def of(cls, params: GaussianParams, log_weights: Array) -> "ExpandedKernel":
+        weights = lax.stop_gradient(jnp.exp(log_weights))[:, None]
+        centre = lax.stop_gradient(jnp.sum(weights * params.mean, 0) / weights.sum())
+        unit = lax.stop_gradient(params.scale.max(0))
+        mean, variance = (params.mean - centre) / unit, params.variance / unit**2
+        if params.slopes is None:
+            whitening = params.whitening * unit
+            offset, precision = whitening * mean, whitening**2
+            linear, quadratic = whitening * offset, -0.5 * precision
+        else:
+            whitening = params.whitening * unit
+            offset = jnp.sum(whitening * mean[:, None], -1)
+            precision, linear = jnp.sum(whitening**2, 1), jnp.sum(whitening * offset[:, :, None], 1)
+            i, j = np.triu_indices(mean.shape[1])
+            quadratic = matmul(whitening.mT, whitening)[:, i, j] * np.where(i == j, -0.5, -1).astype(mean.dtype)
+        constant = params.log_normalizer - 0.5 * jnp.sum(offset**2, -1)
+        coefficients = jnp.concatenate([constant[:, None], linear, quadratic], 1)
+        condition = jnp.where(jnp.isneginf(log_weights), 0, jnp.sum(precision * (mean**2 + variance), -1))
+        return cls(coefficients, centre, unit, whitening, offset, lax.stop_gradient(condition))
+
+    def is_accurate(self, precise: bool) -> Array:
+        """Whether the cancellation is harmless: to responsibilities and moments, or even to log densities."""
+        d = len(self.centre)
+        limit = 2 * d**0.5 * epsilon(self.centre) ** -0.4
+        return self.condition.max() <= (limit / 32 if precise else limit)
+
+    def features(self, x: Array) -> Array:
+        d = len(x)
+        y = jnp.concatenate([jnp.ones_like(x[:1]), (x - self.centre[:, None]) * (1 / self.unit[:, None])])
+        if self.whitening.ndim == 2:
+            i, j = np.r_[np.zeros(d + 1, int), 1 : d + 1], np.r_[0 : d + 1, 1 : d + 1]
+        else:
+            i, j = np.triu_indices(d + 1)
+        y = lax.optimization_barrier(y)
+        return y[i] * y[j]
+
+    def statistics(self, sums: Array) -> Stats:
+        d = len(self.centre)
+        count, linear, quadratic = sums[0], sums[1 : d + 1].T, sums[d + 1 :].T
+        if self.whitening.ndim == 2:
+            linear, quadratic = linear * self.whitening, quadratic * self.whitening**2
+            first = linear - count[:, None] * self.offset
+            second = quadratic - (linear + first) * self.offset
+        else:
+            position = np.zeros((d, d), int)
+            position[np.triu_indices(d)] = np.arange(quadratic.shape[1])
+            quadratic = quadratic[:, np.maximum(position, position.T)]
+            linear = jnp.sum(self.whitening * linear[:, None], -1)
+            first = linear - count[:, None] * self.offset
+            second = matmul(matmul(self.whitening, quadratic), self.whitening.mT)
+            second -= linear[:, :, None] * self.offset[:, None] + self.offset[:, :, None] * first[:, None]
+        return {"count": count, "first": first, "second": second, "error": count * self.noise()}
+
+    def noise(self) -> Array:
+        return epsilon(self.centre) * self.condition

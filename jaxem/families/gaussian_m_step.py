@@ -1,0 +1,73 @@
+"""The Gaussian M-step, with the variance floor as a constraint inside it.
+
+The likelihood factors into regressions of each column on those before it. The floor bounds their residual
+variances, the pivots of the covariance, so clipping them is the exact constrained maximum.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem.core.family import Estimate
+from jaxem.core.kernel import Stats
+from jaxem.core.linalg import diagonal, ldl, matmul, unit_lower
+from jaxem.core.pytree import epsilon
+from jaxem.families.gaussian_params import GaussianParams
+
+
+def maximize(about: GaussianParams, stats: Stats) -> Estimate:
+    """New parameters of the anchor's structure. Scatter and pivots are in the anchor's whitened frame."""
+    eps, full = epsilon(about.mean), about.slopes is not None
+    shares = stats["count"] / stats["count"].sum()
+    live = (shares > 1e-30)[:, None]
+    per_count = 1 / jnp.where(live, stats["count"][:, None], 1)
+    shift = jnp.where(live, stats["first"] * per_count, 0)
+    mean = about.mean + about.color(shift)
+    if full:
+        second = stats["second"] * per_count[..., None]
+        scatter, squares = second - shift[:, :, None] * shift[:, None], diagonal(second)
+        variance = jnp.sum(matmul(about.cholesky, scatter) * about.cholesky, -1)
+    else:
+        squares = stats["second"] * per_count
+        scatter = squares - shift**2
+        variance = scatter * about.scale**2
+    error = stats["error"][:, None] * per_count
+    own, shared = lax.stop_gradient(_floors(mean, jnp.maximum(variance, 0), shares))
+    own, shared = (own / about.scale) ** 2, (shared / about.scale) ** 2
+    # One step cannot resolve a variance that is lost in the rounding of its own sums.
+    floor = lax.stop_gradient(jnp.maximum(own, 64 * eps * squares + 4 * error))
+
+    if about.log_scale.shape[1] < mean.shape[1]:  # spherical
+        scatter, squares = scatter.mean(1, keepdims=True), squares.mean(1, keepdims=True)
+        floor = jnp.maximum(floor.min(1, keepdims=True), 64 * eps * lax.stop_gradient(squares))
+        shared = shared.min(1, keepdims=True)
+    if len(about.log_scale) < len(mean):  # tied
+        scatter, squares, floor, shared, error = (
+            jnp.tensordot(shares, part, 1)[None] for part in (scatter, squares, floor, shared, error)
+        )
+        live = jnp.ones((1, 1), bool)
+
+    lower, pivots = ldl(scatter, floor) if full else (None, scatter)
+    floored = pivots <= floor
+    # A column that no component can resolve is constant or copied. It gets the same variance in all, so that
+    # it favours none, and a variance wide enough to drown its rounding errors. Widening could raise F.
+    redundant = jnp.all(floored | ~live, 0)
+    pivots = jnp.where(floored, jnp.where(redundant, jnp.maximum(floor, jnp.minimum(shared, 1)), floor), pivots)
+    log_scale = about.log_scale + jnp.where(live, 0.5 * jnp.log(pivots), 0)
+    slopes = None
+    if lower is not None:
+        scale = jnp.exp(about.log_scale)
+        slopes = matmul(unit_lower(about.slopes), lower * (scale[:, :, None] / scale[:, None]))
+        slopes = jnp.where(live[..., None], slopes, about.slopes)
+    rough = jnp.any(live & ((squares > 64 * pivots) | (error > 0.01 * pivots)))
+    return Estimate(GaussianParams(mean, log_scale, slopes), jnp.sum(floored & live, 1), rough)
+
+
+def _floors(mean: Array, variance: Array, shares: Array) -> tuple[Array, Array]:
+    """Least standard deviations: (k, d) for each component, and (d,) for columns that are redundant in all."""
+    eps, least = epsilon(mean), 4 * float(jnp.finfo(mean.dtype).tiny) ** 0.5
+    centre = jnp.sum(shares[:, None] * mean, 0)
+    pooled = jnp.sum(shares[:, None] * (variance + (mean - centre) ** 2), 0)
+    magnitude = jnp.sqrt(pooled + centre**2)
+    resolution = 2 * eps * jnp.maximum(jnp.abs(mean), eps * magnitude)
+    own = jnp.maximum(jnp.maximum(resolution, eps ** (2 / 3) * jnp.sqrt(variance)), least)
+    return own, jnp.maximum(jnp.sqrt(8 * eps * pooled), 1024 * eps * magnitude)

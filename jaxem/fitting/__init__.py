@@ -1,0 +1,1 @@
+"""The driver, starts and the search. They know the algorithm and model protocols."""

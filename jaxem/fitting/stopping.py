@@ -1,0 +1,72 @@
+"""When a run has converged."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxem.algorithms.base import State
+from jaxem.core.model import Model
+from jaxem.core.pytree import Node, epsilon, subtract
+
+Rule = str | Callable[[State, State], Array]
+RULES = ("gain", "energy", "params", "weights")
+
+
+def default_tolerance(rows: Any) -> Array:
+    """A few thousandths of a nat in all, so that about 0.01 is left when the estimate is too hopeful."""
+    return jnp.maximum(0.003 / rows.observations, epsilon(rows.total) ** 1.5)
+
+
+def measure(rule: Rule, model: Model, old: State, new: State) -> Array:
+    """The quantity that the rule holds against `tol`."""
+    if callable(rule):
+        value = jnp.asarray(rule(old, new))
+        return jnp.where(value, 0, jnp.inf) if value.dtype == bool else value
+    if rule == "gain":
+        return new.remaining
+    if rule == "energy":
+        return jnp.abs(old.energy - new.energy)
+    if rule == "params":
+        return jnp.sqrt(model.squared_length(old.params, subtract(new.params, old.params), new.shares))
+    before, after = (-jnp.sum(s.shares * jnp.log(jnp.maximum(s.shares, 1e-30))) for s in (old, new))
+    return jnp.where(jnp.isfinite(old.energy), jnp.abs(after - before), jnp.inf)
+
+
+class Progress(Node):
+    """What the stopping rules remember.
+
+    Attributes:
+        streak: For how many steps on end the measure has been under `tol`.
+        energy: F when it last fell by more than its rounding error.
+        least, most: The range of the gains since then.
+        idle: Steps since F fell or a gain left that range. Only rounding keeps a run idle for long.
+    """
+
+    streak: Array
+    energy: Array
+    least: Array
+    most: Array
+    idle: Array
+
+    @classmethod
+    def before(cls, state: State) -> "Progress":
+        return cls(jnp.int32(0), state.energy, state.energy, state.energy, jnp.int32(0))
+
+    def after(self, state: State, under_tol: Array, steps: Array) -> "Progress":
+        fell = state.energy < self.energy - 2 * state.noise
+        moved = fell | (state.gain < self.least) | (state.gain > self.most)
+        return Progress(
+            streak=jnp.where(under_tol, self.streak + 1, 0),
+            energy=jnp.where(fell, state.energy, self.energy),
+            least=jnp.where(fell, state.gain, jnp.minimum(self.least, state.gain)),
+            most=jnp.where(fell, state.gain, jnp.maximum(self.most, state.gain)),
+            idle=jnp.where(moved, 0, self.idle + 1),
+        )
+
+    def is_done(self, rule: Rule, steps: Array) -> Array:
+        if rule != "gain":
+            return self.streak >= 1
+        # One estimate can be lucky. A run that is idle has reached the resolution of its floats.
+        return (self.streak >= 2) | (self.idle >= 8 + steps // 8)

@@ -1,0 +1,1 @@
+"""Latent-variable models. They know the family protocol, never a family."""
