@@ -1,20 +1,16 @@
 """The steps of EM as pure functions, in the order `(model, params, data)`. Each is compiled inside."""
 
-import functools
-import operator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxem.core.control import compiled
-from jaxem.core.data import Data, as_arrays
-from jaxem.core.entry import as_key, call, read
+from jaxem.core.data import as_arrays
+from jaxem.core.entry import as_key, call
 from jaxem.core.family import Values
 from jaxem.core.latent import ComponentModel, Terms, positive_integer
 from jaxem.core.model import Model, Statistics
-from jaxem.core.pytree import Tree, cast, float_type
+from jaxem.core.pytree import Tree, cast
 from jaxem.core.rows import Rows
 
 

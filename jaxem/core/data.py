@@ -63,7 +63,7 @@ def _as_array(leaf: Any, name: str) -> Any:
 
 
 def _as_numbers(leaf: Any, name: str) -> np.ndarray:
-    array = leaf.astype(float).filled(np.nan) if np.ma.isMaskedArray(leaf) else np.asarray(leaf)
+    array = np.ma.filled(leaf.astype(float), np.nan) if np.ma.isMaskedArray(leaf) else np.asarray(leaf)
     if array.dtype.kind in "mM":
         raise ValueError(f"{name} holds dates or durations. Convert them to numbers, such as days since the first.")
     if array.dtype.kind in "OSUT":

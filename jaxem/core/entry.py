@@ -69,7 +69,7 @@ def as_key(key: Any, purpose: str) -> Array:
     if key is None:
         raise ValueError(f"{purpose} draws random numbers: pass key=jax.random.key(0), or another seed.")
     if isinstance(key, Array | np.ndarray) and key.dtype == np.uint32 and key.shape == (2,):
-        return jax.random.wrap_key_data(key)
+        return jax.random.wrap_key_data(jnp.asarray(key))
     if not (isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ()):
         raise ValueError(f"key must be one key, such as jax.random.key(0), not {key!r}. For many, use jax.vmap.")
     return key

@@ -104,6 +104,22 @@ class Family(Node, abc.ABC):
     def sample(self, params: Tree, z: Array, key: Array, given: Tree) -> Tree:
         """One observation from each of the components `z`."""
 
+    def given(self, x: Tree) -> Tree:
+        """The part of the observations that `sample` must be given, such as covariates."""
+        return None
+
+    def impute(self, params: Tree, x: Tree, q: Array) -> Tree:
+        """The observations with each NaN replaced by its conditional mean, for (n, k) responsibilities."""
+        raise ValueError(f"{type(self).__name__} cannot impute missing values.")
+
+    def marginal(self, params: Tree, columns: tuple[Any, ...]) -> tuple["Family", Tree]:
+        """The family and the parameters of just these columns."""
+        raise ValueError(f"{type(self).__name__} has no marginal distribution over columns.")
+
+    def condition(self, params: Tree, x: Tree, columns: tuple[Any, ...]) -> tuple["Family", Tree]:
+        """The family and the parameters of the other columns, given one row `x` of these."""
+        raise ValueError(f"{type(self).__name__} cannot be conditioned on columns.")
+
     # Starts.
 
     @abc.abstractmethod
@@ -113,6 +129,10 @@ class Family(Node, abc.ABC):
     def points(self, x: Tree) -> Array:
         """(n, p) coordinates in which rows of one component lie close together. NaN is unknown."""
         return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(x)], axis=1)
+
+    def seed_rows(self, x: Tree) -> int | None:
+        """If components need not be clusters of `points`, as lines are not: how many random rows start one."""
+        return None
 
     def min_rows(self, x: Tree) -> int:
         """A component with fewer rows than this is spurious, unless it stands apart."""
@@ -148,7 +168,9 @@ class Family(Node, abc.ABC):
         check_names(self.fixed, values, f"fixed in {type(self).__name__}", complete=False)
         held = {name: jnp.broadcast_to(self.fixed.get(name, jnp.nan), v.shape) for name, v in values.items()}
         return jax.tree.map(
-            lambda free, pin: jnp.where(jnp.isnan(pin), free, pin.astype(free.dtype)), params, self.params(held, k)
+            lambda free, pin: jnp.where(jnp.isnan(pin), free, pin.astype(free.dtype)),
+            params,
+            self.params(held, k),
         )
 
     def take(self, params: Tree, index: Array) -> Tree:

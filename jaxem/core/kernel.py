@@ -14,8 +14,12 @@ Stats = dict[str, Any]
 class Kernel(Node, abc.ABC):
     """A family's parameters in the form that a pass needs, worked out once for all its tiles.
 
-    Tiles `x` have their rows on the last axis: (d, t).
+    Tiles have their rows on the last axis: (d, t). The methods take them as `view` returns them.
     """
+
+    def view(self, x: Tree) -> Tree:
+        """Work on a tile that both `log_prob` and `sums` need."""
+        return x
 
     @abc.abstractmethod
     def log_prob(self, x: Tree) -> Array:
@@ -48,16 +52,19 @@ class LinearKernel(Kernel):
     coefficients: Array
 
     @abc.abstractmethod
-    def features(self, x: Tree) -> Array:
-        """(f, t), with ones in the first row."""
+    def view(self, x: Tree) -> Array:
+        """(f, t) features, with ones in the first row."""
 
     def log_prob(self, x: Tree) -> Array:
-        return self.coefficients @ self.features(x)
+        return self.coefficients @ x
 
     def log_joint(self, x: Tree, log_weights: Array) -> Array:
         is_constant = jnp.arange(self.coefficients.shape[1]) == 0
-        return (self.coefficients + jnp.where(is_constant, log_weights[:, None], 0)) @ self.features(x)
+        return (self.coefficients + jnp.where(is_constant, log_weights[:, None], 0)) @ x
 
     def sums(self, x: Tree, q: Array) -> Array:
         """(f, k) weighted sums of the features."""
-        return self.features(x) @ q.T
+        if len(x) * len(q) <= 24 and x.shape[1] % 8 == 0:  # too thin for a matrix product to pay
+            parts = zip(jnp.split(x[:, None], 8, -1), jnp.split(q[None], 8, -1), strict=True)
+            return jnp.sum(sum(features * weights for features, weights in parts), -1)
+        return x @ q.T

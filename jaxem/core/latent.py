@@ -11,17 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem.core.assign import Assign, posterior_assignment
 from jaxem.core.control import any_lane, when
 from jaxem.core.data import Data, num_rows
 from jaxem.core.family import Family, Faults, Values
 from jaxem.core.kernel import Kernel
 from jaxem.core.model import Model, Statistics, Update
-from jaxem.core.pytree import Node, Tree, static
+from jaxem.core.pytree import Node, Tree, same_structure, static
 from jaxem.core.rows import Rows, Tile, across, cut, tile_size
 
 T = TypeVar("T")
 
-_SMALL = 2**15  # below this many numbers in a pass, compiling a second kernel costs more than it saves
+_FEW = 2**14  # cells times components
 
 
 class Terms(Node):
@@ -59,14 +60,19 @@ class Units(Node):
 
 
 class ComponentModel(Model):
-    """k components of a family, and a distribution over which one is at work."""
+    """k components of a family, and a distribution over which one is at work.
+
+    The parameters have the fields `mixing`, for that distribution, and `components`.
+    """
 
     family: Family
     k: int = static()
 
     def __post_init__(self) -> None:
         if not isinstance(self.family, Family):
-            raise ValueError(f"The first argument must be a family, such as jaxem.Gaussian(), not {self.family!r}.")
+            raise ValueError(
+                f"The first argument must be a family, such as jaxem.Gaussian(), not {self.family!r}."
+            )
         self._set(k=positive_integer(self.k, "k, the number of components,"))
 
     @property
@@ -95,7 +101,7 @@ class ComponentModel(Model):
     def check(self, params: Tree, rows: Rows) -> None:
         expected = jax.eval_shape(lambda rows: self.blank(rows, jax.random.key(0)), rows)
         shapes, wanted = ([jnp.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (params, expected))
-        if jax.tree.structure(params) != jax.tree.structure(expected) or shapes != wanted:
+        if not same_structure(params, expected) or shapes != wanted:
             raise ValueError(
                 f"These parameters do not suit this model and these data: their leaves have shapes {shapes}, not "
                 f"{wanted}. Check that they come from this model, by fit, init or model.params; that the data have "
@@ -111,7 +117,9 @@ class ComponentModel(Model):
         if data.weights is None:
             return self.row_faults(data)
         return {
-            "has a weight that is negative, infinite or NaN": ~(jnp.isfinite(data.weights) & (data.weights >= 0)),
+            "has a weight that is negative, infinite or NaN": ~(
+                jnp.isfinite(data.weights) & (data.weights >= 0)
+            ),
             **{cause: mask & (data.weights != 0) for cause, mask in self.row_faults(data).items()},
         }
 
@@ -129,11 +137,16 @@ class ComponentModel(Model):
             data, stand_in = _fill_absent(data.replace(weights=None), weights > 0, axis_name)
             total, count = weights.sum(), (weights > 0).sum().astype(dtype)
         total, count, invalid = across(lax.psum, (total, count, invalid.astype(dtype)), axis_name)
-        tiles = cut(data.replace(weights=weights), most or tile_size(self.width(data)), stand_in.replace(weights=0))
-        rows = Rows(tiles, total, count, (invalid == 0) & (total > 0), jnp.zeros((), dtype), n, axis_name)
+        tiles = cut(
+            data.replace(weights=weights), most or tile_size(self.width(data)), stand_in.replace(weights=0)
+        )
+        few = sum(leaf.size for leaf in jax.tree.leaves(data.x)) * self.k < _FEW
+        rows = Rows(
+            tiles, total, count, (invalid == 0) & (total > 0), jnp.zeros((), dtype), n, axis_name, few
+        )
         if jax.eval_shape(self.log_base, rows.first) is None:
             return rows
-        return rows.replace(base=rows.sum(lambda tile: jnp.sum(tile.weights * self.log_base(tile))))
+        return rows.replace(base=rows.sum(lambda tile: jnp.sum(tile.weights * self.log_base(tile)))  # type: ignore[operator]
 
     # Passes.
 
@@ -145,7 +158,7 @@ class ComponentModel(Model):
         def careful() -> T:
             return use([self.family.kernel(p.components) for p in params], False)
 
-        if sum(leaf.size for leaf in jax.tree.leaves(rows.tiles.x)) * self.k < _SMALL:
+        if rows.few:
             return careful()
         offers = [self.family.fast_kernel(p.components, self.log_shares(p), precise) for p in params]
         if offers[0] is None:
@@ -165,12 +178,22 @@ class ComponentModel(Model):
     def maximize(self, about: Tree, stats: Statistics) -> Update:
         """The M-step."""
 
+    @abc.abstractmethod
+    def expected_log_joint(self, params: Tree, rows: Rows, at: Tree) -> Array:
+        """The weighted total of Σ q log p(x, z) at `params`, for the q that `rows` hold or the posterior at `at`."""
+
+    @property
+    def exact(self) -> bool:
+        """Whether `maximize` alone is an M-step that never raises F."""
+        return self.family.exact
+
     def update(self, params: Tree, rows: Rows) -> Update:
         """One step of EM; only the M-step, if `rows` hold a q."""
         return self.maximize(params, self.statistics(params, rows))
 
     def m_step(self, params: Tree, rows: Rows) -> Update:
         """The M-step for the q that `rows` hold, repeated from its own result if `params` were far off."""
+
         def repeat(update: Update, _: None) -> tuple[Update, None]:
             return when(update.rough, lambda last: self.update(last.params, rows), update), None
 
@@ -179,8 +202,8 @@ class ComponentModel(Model):
         return lax.scan(repeat, first, length=4)[0]
 
     def log_likelihood(self, params: Tree, rows: Rows) -> Array:
-        log_prob = self.log_prob(params, rows)
-        return across(lax.psum, jnp.sum(rows.data().weights * log_prob), rows.axis_name)
+        weights = rows.tiles.weights.reshape(-1)[: rows.size]
+        return across(lax.psum, jnp.sum(weights * self.log_prob(params, rows)), rows.axis_name)
 
     @abc.abstractmethod
     def log_prob(self, params: Tree, rows: Rows) -> Array:
@@ -247,6 +270,26 @@ class ComponentModel(Model):
         """n draws of `(x, z)`."""
 
 
+class RowwiseModel(ComponentModel):
+    """Each row has one component, independently of the others, so an algorithm may choose q row by row."""
+
+    @abc.abstractmethod
+    def statistics(
+        self, params: Tree, rows: Rows, about: Tree = None, assign: Assign = posterior_assignment
+    ) -> Statistics:
+        """As for any model, with q from `assign`."""
+
+    @abc.abstractmethod
+    def joint(self, params: Tree, kernel: Kernel) -> Callable[[Tile, Tree], Array]:
+        """The function from a tile, and the kernel's view of it, to (k, t) log p(x, z)."""
+
+    @abc.abstractmethod
+    def map_joint(
+        self, params: Tree, rows: Rows, function: Callable[[Array], Tree], precise: bool = False
+    ) -> Tree:
+        """`function` of each tile's (k, t) log p(x, z), for all rows."""
+
+
 def _fill_absent(data: Data, present: Array, axis_name: Any) -> tuple[Data, Data]:
     """Overwrite rows of weight 0, which may hold anything, with a row that counts. Also returns that row."""
     stand_in = jax.tree.map(lambda leaf: leaf[jnp.argmax(present)], data)
@@ -263,7 +306,9 @@ def _fill_absent(data: Data, present: Array, axis_name: Any) -> tuple[Data, Data
 def positive_integer(value: Any, name: str, least: int = 1) -> int:
     """A size, which must be known before compiling."""
     if isinstance(value, jax.core.Tracer):
-        raise ValueError(f"{name} sets the size of arrays, so it cannot be traced. Close over it or mark it static.")
+        raise ValueError(
+            f"{name} sets the size of arrays, so it cannot be traced. Close over it or mark it static."
+        )
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
     return int(value)

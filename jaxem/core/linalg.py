@@ -14,7 +14,10 @@ _BLOCK = 32  # larger matrices are halved, so that most of their work is in matr
 def matmul(a: Array, b: Array) -> Array:
     """A full-precision product. Tiny ones are sums, which XLA fuses with their neighbours."""
     if a.shape[-1] <= 4:
-        return sum((a[..., :, j, None] * b[..., None, j, :] for j in range(1, a.shape[-1])), a[..., :1] * b[..., :1, :])
+        return sum(
+            (a[..., :, j, None] * b[..., None, j, :] for j in range(1, a.shape[-1])),
+            a[..., :1] * b[..., :1, :],
+        )
     return jnp.matmul(a, b, precision="highest")
 
 

@@ -79,12 +79,17 @@ class Params(Node):
 
 
 def select(condition: Any, if_true: T, if_false: T) -> T:
-    """`jnp.where` on every leaf, for a scalar condition."""
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
+    """One of two trees. A branch compiles to nothing, where `jnp.where` would make a kernel for each leaf."""
+    return jax.lax.cond(condition, lambda: if_true, lambda: if_false)
 
 
 def subtract(a: T, b: T) -> T:
     return jax.tree.map(jnp.subtract, a, b)
+
+
+def same_structure(a: Tree, b: Tree) -> bool:
+    first: Any = jax.tree.structure(a)
+    return first == jax.tree.structure(b)
 
 
 def all_finite(tree: Tree) -> Array:

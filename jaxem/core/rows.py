@@ -43,6 +43,7 @@ class Rows(Node):
         base: The weighted sum of the terms of the log density that fast kernels leave out.
         size: The number of rows here, without the padding.
         axis_name: The mapped axis over which the rows are sharded.
+        few: The data are so few that compiling a fast kernel would cost more than it saves.
     """
 
     tiles: Tile
@@ -52,6 +53,7 @@ class Rows(Node):
     base: Array
     size: int = static()
     axis_name: Any = static(default=None)
+    few: bool = static(default=False)
 
     @property
     def dtype(self) -> Any:
@@ -68,17 +70,18 @@ class Rows(Node):
             return across(lax.psum, function(self.first), self.axis_name)
         function = jax.jit(jax.checkpoint(function, prevent_cse=False))
 
-        def add(sums: tuple[T, T], tile: Tile) -> tuple[tuple[T, T], None]:
-            # Kahan's summation.
-            total, lost = sums
-            term = jax.tree.map(jnp.add, function(tile), lost)
-            new = jax.tree.map(jnp.add, total, term)
-            return (new, jax.tree.map(lambda t, n, o: t - (n - o), term, new, total)), None
-
-        zeros = zeros_like(jax.eval_shape(function, self.first))
+        zeros, structure = jax.tree.flatten(zeros_like(jax.eval_shape(function, self.first)))
         if self.axis_name is not None:
             zeros = lax.pcast(zeros, self.axis_name, to="varying")
-        return across(lax.psum, lax.scan(add, (zeros, zeros), self.tiles)[0][0], self.axis_name)
+        many = len(self.tiles.index) > 256
+
+        def add(sums: list[tuple[Array, Any]], tile: Tile) -> tuple[list[tuple[Array, Any]], None]:
+            terms = jax.tree.leaves(function(tile))
+            return [compensated_add(*pair, term) for pair, term in zip(sums, terms, strict=True)], None
+
+        # Compensating a large array costs time, and a few additions lose nothing.
+        sums = lax.scan(add, [(zero, zero if many or zero.size == 1 else None) for zero in zeros], self.tiles)[0]
+        return across(lax.psum, jax.tree.unflatten(structure, [total for total, _ in sums]), self.axis_name)
 
     def map(self, function: Callable[[Tile], T]) -> T:
         """`function`, which returns leaves (..., t), over all rows: leaves (n, ...)."""
@@ -87,7 +90,7 @@ class Rows(Node):
             return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), function(tile))
 
         if len(self.tiles.index) == 1:
-            return rows_first(self.first)
+            return jax.tree.map(lambda leaf: leaf[: self.size], rows_first(self.first))
         tiled = lax.map(jax.checkpoint(rows_first, prevent_cse=False), self.tiles)
         return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[: self.size], tiled)
 
@@ -99,13 +102,20 @@ class Rows(Node):
         """The rows as `Data` again, rows first."""
         tiles = self.tiles
         fields = Data(tiles.x, tiles.weights, tiles.labels, tiles.gate, tiles.lengths)
-        return jax.tree.map(
-            lambda leaf: jnp.moveaxis(leaf, -1, 1).reshape(-1, *leaf.shape[1:-1])[: self.size], fields
-        )
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 1).reshape(-1, *leaf.shape[1:-1])[: self.size], fields)
 
     def given(self, q: Tree) -> "Rows":
         """These rows with responsibilities, rows first, to use in place of the posterior."""
-        return self.replace(tiles=self.tiles.replace(q=_cut(q, *self.tiles.weights.shape, lambda leaf: 0)))
+        count, size = self.tiles.weights.shape
+        return self.replace(tiles=self.tiles.replace(q=_cut(q, count, size, lambda leaf: 0)))
+
+
+def compensated_add(total: Array, lost: Array | None, term: Array) -> tuple[Array, Array | None]:
+    """Kahan's summation: the new total, and what its rounding has lost. Plain addition if `lost` is None."""
+    if lost is None:
+        return total + term, None
+    new = total + (term + lost)
+    return new, (term + lost) - (new - total)
 
 
 def across(collective: Callable[..., Any], value: T, axis_name: Any) -> T:
@@ -116,7 +126,8 @@ def across(collective: Callable[..., Any], value: T, axis_name: Any) -> T:
 def tile_size(width: int) -> int:
     """Rows per tile, when working on a row takes `width` numbers: a tile fits a CPU's cache or fills a GPU."""
     if jax.default_backend() == "cpu":
-        return min(max(2**16 // width, 256), 4096)
+        # Narrow tiles stay in one core's cache. Wide ones are made large enough to be split among cores.
+        return min(max(2**16 // width, 512), 4096) if width < 160 else min(max(2**21 // width, 256), 4096)
     return max(2**26 // width, 256)
 
 
@@ -124,7 +135,7 @@ def cut(data: Data, most: int, stand_in: Data) -> Tile:
     """Equal tiles of at most about `most` rows, the last filled up with `stand_in` at weight 0."""
     n = num_rows(data)
     count = math.ceil(n / most)
-    size = n if count == 1 else 32 * math.ceil(n / count / 32)
+    size = 8 * math.ceil(n / 8) if count == 1 else 32 * math.ceil(n / count / 32)
     count = math.ceil(n / size)
     tiled = jax.tree.map(lambda leaf, row: _cut(leaf, count, size, lambda _: row), data, stand_in)
     return Tile(tiled.x, tiled.weights, jnp.arange(count), tiled.labels, tiled.gate, tiled.lengths)

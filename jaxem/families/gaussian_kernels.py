@@ -26,19 +26,18 @@ class CentredKernel(Kernel):
     params: GaussianParams
     whitening: Array
 
-    def whiten(self, x: Array) -> Array:
-        """(k, d, t)."""
+    def view(self, x: Array) -> Array:
+        """(k, d, t) whitened offsets."""
         offsets = x - self.params.mean[:, :, None]
         if self.whitening.ndim == 2:
             return offsets * self.whitening[:, :, None]
         return matmul(self.whitening, offsets)
 
-    def log_prob(self, x: Array) -> Array:
-        squares = jnp.sum(jnp.square(self.whiten(x)), 1)
-        return self.params.log_normalizer[:, None] - 0.5 * jnp.minimum(squares, jnp.finfo(x.dtype).max)
+    def log_prob(self, z: Array) -> Array:
+        squares = jnp.sum(jnp.square(z), 1)
+        return self.params.log_normalizer[:, None] - 0.5 * jnp.minimum(squares, jnp.finfo(z.dtype).max)
 
-    def sums(self, x: Array, q: Array) -> Stats:
-        z = self.whiten(x)
+    def sums(self, z: Array, q: Array) -> Stats:
         weighted = q[:, None] * z
         second = jnp.sum(weighted * z, -1) if self.whitening.ndim == 2 else weighted @ z.mT
         return {"count": q.sum(-1), "first": weighted.sum(-1), "second": second}
@@ -94,14 +93,18 @@ class ExpandedKernel(LinearKernel):
         limit = 2 * d**0.5 * epsilon(self.centre) ** -0.4
         return self.condition.max() <= (limit / 32 if precise else limit)
 
-    def features(self, x: Array) -> Array:
+    def view(self, x: Array) -> Array:
         d = len(x)
-        y = jnp.concatenate([jnp.ones_like(x[:1]), (x - self.centre[:, None]) * (1 / self.unit[:, None])])
+        y = (x - self.centre[:, None]) * (1 / self.unit[:, None])
         if self.whitening.ndim == 2:
             i, j = np.r_[np.zeros(d + 1, int), 1 : d + 1], np.r_[0 : d + 1, 1 : d + 1]
         else:
             i, j = np.triu_indices(d + 1)
-        y = lax.optimization_barrier(y)
+        if d <= 2:  # choosing beats gathering, most of all under vmap
+            left, right = (jnp.where(n[:, None] == 0, 1, jnp.where(n[:, None] == 1, y[0], y[-1])) for n in (i, j))
+            return lax.optimization_barrier(left * right)
+        # Without the barrier XLA would work out y anew for every product.
+        y = lax.optimization_barrier(jnp.concatenate([jnp.ones_like(y[:1]), y]))
         return y[i] * y[j]
 
     def statistics(self, sums: Array) -> Stats:

@@ -113,7 +113,10 @@ def finish(model: Model, rows: Any, result: Result) -> tuple[Result, Array]:
     """The result with its log-likelihood, and F there."""
     log_likelihood = jnp.where(rows.valid, model.log_likelihood(result.params, rows), jnp.nan)
     broken = rows.valid & ~jnp.isfinite(log_likelihood)
-    status, flaw = jnp.where(broken, jnp.int32(Status.NON_FINITE), result.status), jnp.where(broken, 3, result.flaw)
+    status, flaw = (
+        jnp.where(broken, jnp.int32(Status.NON_FINITE), result.status),
+        jnp.where(broken, 3, result.flaw),
+    )
     energy = -(log_likelihood + model.log_prior(result.params)) / rows.total
     return result.replace(log_likelihood=log_likelihood, status=status, flaw=flaw), energy
 

@@ -17,6 +17,7 @@ from jaxem.core.latent import ComponentModel, positive_integer
 from jaxem.core.model import Model
 from jaxem.core.pytree import Tree
 from jaxem.fitting.driver import Plan, conclude, drive, finish
+from jaxem.fitting.lanes import in_lanes
 from jaxem.fitting.restarts import restart
 from jaxem.fitting.result import Result, Runs, Status, warn_of_trouble
 from jaxem.fitting.search import search
@@ -117,7 +118,16 @@ def _fit(
     restarts: int | None,
     axis_name: Any,
 ) -> Result:
+    def solve(model: Model, rows: Any, start: Tree, key: Any, plan: Plan) -> Result:
+        return _solve(model, rows, start, key, plan, method, restarts)
+
     start, rows = enter(model, start, data, axis_name)
+    return in_lanes(solve, model, rows, start, key, plan)
+
+
+def _solve(
+    model: Model, rows: Any, start: Tree, key: Any, plan: Plan, method: int | None, restarts: int | None
+) -> Result:
     if start is not None:
         result = finish(model, rows, conclude(model, rows, drive(model, rows, start, key, plan)))[0]
         return result.replace(runs=Runs(result.log_likelihood[None], result.status[None]))

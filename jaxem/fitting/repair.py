@@ -7,9 +7,7 @@ from jax import Array, lax
 from jaxem.fitting.starts import Space, pick
 
 
-def repair(
-    space: Space, logits: Array, flawed: Array, active: Array, moves: Array, daring: Array, key: Array
-) -> Array:
+def repair(space: Space, logits: Array, flawed: Array, active: Array, moves: Array, daring: Array, key: Array) -> Array:
     """(u,) a component for each unit, after up to `moves` components have each left to split another.
 
     `daring` is the log-scale noise on both choices: 0 takes what looks best.

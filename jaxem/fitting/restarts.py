@@ -1,6 +1,5 @@
 """A given number of starts, each run to its end."""
 
-import math
 from typing import Any
 
 import jax
@@ -10,8 +9,8 @@ from jax import Array, lax
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
 from jaxem.core.pytree import select, zeros_like
-from jaxem.core.rows import Rows, tile_size
 from jaxem.fitting.driver import Plan, conclude, drive, finish
+from jaxem.fitting.lanes import for_many, split_lanes
 from jaxem.fitting.result import Result, Runs
 from jaxem.fitting.soundness import flaws
 from jaxem.fitting.starts import first_sample, make_start, sample_size
@@ -19,8 +18,8 @@ from jaxem.fitting.starts import first_sample, make_start, sample_size
 
 def restart(model: Model, rows: Any, key: Array, plan: Plan, method: int | None, count: int) -> Result:
     """The best of `count` runs. They go in batches under `vmap`, so memory does not grow with their number."""
-    lanes = _lanes(model, rows, count)
-    batches = math.ceil(count / lanes)
+    batches, lanes = split_lanes(model, rows, count)
+    rows = for_many(rows) if count > 16 else rows
     sample = first_sample(model, rows, key) if isinstance(model, ComponentModel) else rows
 
     def run_one(index: Array) -> tuple[Result, Array]:
@@ -42,7 +41,9 @@ def restart(model: Model, rows: Any, key: Array, plan: Plan, method: int | None,
             results, energies = jax.vmap(run_one)(first + jnp.arange(lanes, dtype=jnp.int32))
         flaw = jnp.where(first + jnp.arange(lanes) < count, results.flaw, 4)
         winner = jnp.argmin(jnp.where(flaw == flaw.min(), jnp.minimum(energies, 1e30), jnp.inf))
-        return jax.tree.map(lambda leaf: leaf[winner], (results, energies)), Runs(results.log_likelihood, results.status)
+        return jax.tree.map(lambda leaf: leaf[winner], (results, energies)), Runs(
+            results.log_likelihood, results.status
+        )
 
     def keep_best(best: tuple[Result, Array], first: Array) -> tuple[tuple[Result, Array], Runs]:
         new, runs = run_batch(first)
@@ -52,11 +53,3 @@ def restart(model: Model, rows: Any, key: Array, plan: Plan, method: int | None,
     firsts = lanes * jnp.arange(batches, dtype=jnp.int32)
     (result, _), runs = lax.scan(keep_best, zeros_like(jax.eval_shape(run_batch, firsts[0])[0]), firsts)
     return result.replace(runs=jax.tree.map(lambda leaf: leaf.reshape(-1)[:count], runs))
-
-
-def _lanes(model: Model, rows: Any, count: int) -> int:
-    """How many runs go side by side: as many as fill one tile, in batches of equal size."""
-    most = 16
-    if isinstance(model, ComponentModel):
-        most = max(1, min(4 * tile_size(model.width(jax.eval_shape(Rows.data, rows))) // rows.size // 2, 256))
-    return math.ceil(count / math.ceil(count / most))

@@ -10,19 +10,17 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import xlogy
 
+from jaxem.core.assign import Assign, arg_max, posterior_assignment, softmax
 from jaxem.core.control import is_concrete
 from jaxem.core.data import Data
 from jaxem.core.family import Faults, Values, as_floats, check_names
 from jaxem.core.kernel import Kernel
-from jaxem.core.latent import ComponentModel, Terms, Units
+from jaxem.core.latent import RowwiseModel, Terms, Units
 from jaxem.core.model import Statistics, Update
 from jaxem.core.pytree import Params, Tree, cast, epsilon, float_type
 from jaxem.core.rows import Rows, Tile, across
 from jaxem.core.sampling import draw, relative
 from jaxem.models.weights import WeightParams, logits_of
-
-Assign = Callable[[Array, Tile], tuple[Array, Array]]
-"""From a tile's (k, t) log p(x, z): q times the rows' weights, and each row's term of -F."""
 
 
 class MixtureParams(Params):
@@ -37,19 +35,7 @@ class MixtureParams(Params):
         return self.mixing.weights
 
 
-def softmax(logits: Array, weights: Array | float = 1.0) -> tuple[Array, Array]:
-    """The posterior over the first axis, times `weights`, and the log of its normaliser."""
-    peak = lax.stop_gradient(logits.max(0))
-    odds = jnp.exp(logits - peak)
-    total = odds.sum(0)
-    return odds * (weights / total), peak + jnp.log(total)
-
-
-def posterior_assignment(logits: Array, tile: Tile) -> tuple[Array, Array]:
-    return softmax(logits, tile.weights)
-
-
-class Mixture(ComponentModel):
+class Mixture(RowwiseModel):
     """A mixture of k components of a family, with values `weights` (k,) and `components`.
 
     Attributes:
@@ -88,10 +74,10 @@ class Mixture(ComponentModel):
         logits = params.mixing.logits
         return jax.nn.log_softmax(logits if self.num_active is None else jnp.where(self.active, logits, -jnp.inf))
 
-    def joint(self, params: MixtureParams, kernel: Kernel) -> Callable[[Tile], Array]:
-        """The function from a tile to its (k, t) log p(x, z)."""
+    def joint(self, params: MixtureParams, kernel: Kernel) -> Callable[[Tile, Tree], Array]:
+        """The function from a tile, and the kernel's view of it, to (k, t) log p(x, z)."""
         log_weights = self.log_shares(params)
-        return lambda tile: kernel.log_joint(tile.x, log_weights)
+        return lambda tile, view: kernel.log_joint(view, log_weights)
 
     def statistics(
         self, params: Tree, rows: Rows, about: Tree = None, assign: Assign = posterior_assignment
@@ -100,10 +86,11 @@ class Mixture(ComponentModel):
             joint, anchor = self.joint(params, kernels[0]), kernels[-1]
 
             def visit(tile: Tile) -> tuple[Array, Tree]:
+                views = [kernel.view(tile.x) for kernel in kernels]
                 if tile.q is not None:
-                    return jnp.zeros((), rows.dtype), anchor.sums(tile.x, _weighted_q(tile))
-                q, log_prob = assign(joint(tile), tile)
-                return jnp.sum(tile.weights * log_prob), anchor.sums(tile.x, q)
+                    return jnp.zeros((), rows.dtype), anchor.sums(views[-1], _weighted_q(tile))
+                q, log_prob = assign(joint(tile, views[0]), tile)
+                return jnp.sum(tile.weights * log_prob), anchor.sums(views[-1], q)
 
             log_likelihood, sums = rows.sum(visit)
             stats = anchor.statistics(sums)
@@ -126,6 +113,16 @@ class Mixture(ComponentModel):
             rough=jnp.asarray(estimate.rough),
         )
 
+    def expected_log_joint(self, params: Tree, rows: Rows, at: Tree) -> Array:
+        kernel, old = self.family.kernel(params.components), self.family.kernel(at.components)
+        joint, old_joint = self.joint(params, kernel), self.joint(at, old)
+
+        def visit(tile: Tile) -> Array:
+            q = softmax(old_joint(tile, old.view(tile.x)), tile.weights)[0] if tile.q is None else _weighted_q(tile)
+            return jnp.sum(q * jnp.where(q > 0, joint(tile, kernel.view(tile.x)), 0))
+
+        return rows.sum(visit)
+
     def map_joint(self, params: Tree, rows: Rows, function: Callable[[Array], Tree], precise: bool = False) -> Tree:
         """`function` of each tile's (k, t) log p(x, z), for all rows.
 
@@ -137,7 +134,8 @@ class Mixture(ComponentModel):
 
             def visit(tile: Tile) -> Tree:
                 base = self.log_base(tile) if fast and precise else None
-                return function(joint(tile) if base is None else joint(tile) + base)
+                logits = joint(tile, kernels[0].view(tile.x))
+                return function(logits if base is None else logits + base)
 
             return rows.map(visit)
 
@@ -157,7 +155,7 @@ class Mixture(ComponentModel):
 
         def fold(kernels: list[Kernel], fast: bool) -> Terms:
             def visit(tile: Tile) -> Terms:
-                q, log_prob = _weighted_q(tile), kernels[0].log_prob(tile.x)
+                q, log_prob = _weighted_q(tile), kernels[0].log_prob(kernels[0].view(tile.x))
                 if fast and (base := self.log_base(tile)) is not None:
                     log_prob += base
                 return Terms(
@@ -207,7 +205,7 @@ class Mixture(ComponentModel):
 
             rare, log_prob = self.map_joint(params, rows, assess, precise=True)
             scores = [rare, jnp.clip(mean(log_prob) - log_prob, 0, 1e3) ** 3]
-        interest = 1 + sum(relative(score, data.weights, axis_name) for score in scores) / 2
+        interest = 1 + jnp.stack([relative(score, data.weights, axis_name) for score in scores]).sum(0) / 2
         return self.prepare(draw(data, interest, size, key, axis_name), rows.dtype)
 
     # Parameters.
@@ -248,12 +246,6 @@ class Mixture(ComponentModel):
         which, what = jax.random.split(key)
         z = jax.random.choice(which, self.k, (n,), p=jnp.exp(self.log_shares(params)))
         return self.family.sample(params.components, z, what, given), z
-
-
-def arg_max(logits: Array) -> Array:
-    """The first largest entry along the first axis. Two plain reductions vectorise; `jnp.argmax` does not."""
-    index = jnp.arange(len(logits), dtype=jnp.int32).reshape(-1, *[1] * (logits.ndim - 1))
-    return jnp.min(jnp.where(logits == logits.max(0), index, len(logits) - 1), 0)
 
 
 def _weighted_q(tile: Tile) -> Array:

@@ -1,0 +1,2 @@
+# PLACEHOLDER
+Gradient = None

@@ -1,0 +1,2 @@
+# PLACEHOLDER
+Online = None

@@ -1,0 +1,1 @@
+"""Criteria, selection, errors and conditioning. They know `fit` and the steps."""

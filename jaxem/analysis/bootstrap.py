@@ -1,0 +1,2 @@
+# PLACEHOLDER
+bootstrap = likelihood_ratio_test = None

@@ -1,0 +1,2 @@
+# PLACEHOLDER
+condition = impute = marginal = None

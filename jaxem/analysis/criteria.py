@@ -1,0 +1,2 @@
+# PLACEHOLDER
+aic = bic = icl = None

@@ -1,0 +1,2 @@
+# PLACEHOLDER
+standard_errors = None

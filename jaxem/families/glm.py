@@ -1,0 +1,2 @@
+# PLACEHOLDER
+LogisticRegression = PoissonRegression = None

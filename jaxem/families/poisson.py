@@ -1,0 +1,2 @@
+# PLACEHOLDER
+Poisson = None

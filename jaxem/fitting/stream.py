@@ -1,0 +1,2 @@
+# PLACEHOLDER
+fit_stream = None

@@ -1,0 +1,2 @@
+# PLACEHOLDER
+encode = family_for = None

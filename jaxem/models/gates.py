@@ -1,0 +1,2 @@
+# PLACEHOLDER
+CustomGate = GroupGate = LinearGate = None

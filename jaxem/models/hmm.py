@@ -1,0 +1,2 @@
+# PLACEHOLDER
+HMM = None

@@ -1,0 +1,2 @@
+# PLACEHOLDER
+partial_m_step = None

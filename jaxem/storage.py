@@ -1,0 +1,2 @@
+# PLACEHOLDER
+load = save = None

@@ -1,0 +1,58 @@
+import importlib.metadata
+import os
+from pathlib import Path
+
+# The tests spend their time compiling, so they ask XLA for quick code generation.
+# With XLA_FLAGS set, even to nothing, they run on the code that users get.
+QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    QUICK += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK)
+
+import jax  # noqa: E402
+import numpy as np  # noqa: E402
+import pytest  # noqa: E402
+
+DATA = Path(__file__).parent / "data"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def free_compiled_code():
+    """Thousands of live executables would exhaust a process's memory maps."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def key():
+    return jax.random.key(0)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def faithful():
+    """(272, 2) eruption and waiting times."""
+    return np.loadtxt(DATA / "faithful.csv", delimiter=",", skiprows=1)
+
+
+@pytest.fixture
+def blobs(rng):
+    """(600, 2): three separated, correlated clusters of 200 rows, in order."""
+    centres = np.array([[-6.0, 1.0], [5.0, 2.0], [0.0, 12.0]])
+    return np.repeat(centres, 200, axis=0) + rng.normal(size=(600, 2)) @ [[1.2, -0.5], [0.0, 0.7]]
+
+
+@pytest.fixture
+def overlapping(rng):
+    """(600, 2): two clusters so close that plain EM is slow."""
+    return np.vstack([rng.normal([0, 0], [1.0, 1.5], (400, 2)), rng.normal([2, 2], [1.3, 0.9], (200, 2))])
