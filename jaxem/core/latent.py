@@ -70,9 +70,7 @@ class ComponentModel(Model):
 
     def __post_init__(self) -> None:
         if not isinstance(self.family, Family):
-            raise ValueError(
-                f"The first argument must be a family, such as jaxem.Gaussian(), not {self.family!r}."
-            )
+            raise ValueError(f"The first argument must be a family, such as jaxem.Gaussian(), not {self.family!r}.")
         self._set(k=positive_integer(self.k, "k, the number of components,"))
 
     @property
@@ -117,9 +115,7 @@ class ComponentModel(Model):
         if data.weights is None:
             return self.row_faults(data)
         return {
-            "has a weight that is negative, infinite or NaN": ~(
-                jnp.isfinite(data.weights) & (data.weights >= 0)
-            ),
+            "has a weight that is negative, infinite or NaN": ~(jnp.isfinite(data.weights) & (data.weights >= 0)),
             **{cause: mask & (data.weights != 0) for cause, mask in self.row_faults(data).items()},
         }
 
@@ -137,16 +133,12 @@ class ComponentModel(Model):
             data, stand_in = _fill_absent(data.replace(weights=None), weights > 0, axis_name)
             total, count = weights.sum(), (weights > 0).sum().astype(dtype)
         total, count, invalid = across(lax.psum, (total, count, invalid.astype(dtype)), axis_name)
-        tiles = cut(
-            data.replace(weights=weights), most or tile_size(self.width(data)), stand_in.replace(weights=0)
-        )
+        tiles = cut(data.replace(weights=weights), most or tile_size(self.width(data)), stand_in.replace(weights=0))
         few = sum(leaf.size for leaf in jax.tree.leaves(data.x)) * self.k < _FEW
-        rows = Rows(
-            tiles, total, count, (invalid == 0) & (total > 0), jnp.zeros((), dtype), n, axis_name, few
-        )
+        rows = Rows(tiles, total, count, (invalid == 0) & (total > 0), jnp.zeros((), dtype), n, axis_name, few)
         if jax.eval_shape(self.log_base, rows.first) is None:
             return rows
-        return rows.replace(base=rows.sum(lambda tile: jnp.sum(tile.weights * self.log_base(tile)))  # type: ignore[operator]
+        return rows.replace(base=rows.sum(lambda tile: jnp.sum(tile.weights * self.log_base(tile))))  # type: ignore[operator]
 
     # Passes.
 
@@ -284,9 +276,7 @@ class RowwiseModel(ComponentModel):
         """The function from a tile, and the kernel's view of it, to (k, t) log p(x, z)."""
 
     @abc.abstractmethod
-    def map_joint(
-        self, params: Tree, rows: Rows, function: Callable[[Array], Tree], precise: bool = False
-    ) -> Tree:
+    def map_joint(self, params: Tree, rows: Rows, function: Callable[[Array], Tree], precise: bool = False) -> Tree:
         """`function` of each tile's (k, t) log p(x, z), for all rows."""
 
 
@@ -306,9 +296,7 @@ def _fill_absent(data: Data, present: Array, axis_name: Any) -> tuple[Data, Data
 def positive_integer(value: Any, name: str, least: int = 1) -> int:
     """A size, which must be known before compiling."""
     if isinstance(value, jax.core.Tracer):
-        raise ValueError(
-            f"{name} sets the size of arrays, so it cannot be traced. Close over it or mark it static."
-        )
+        raise ValueError(f"{name} sets the size of arrays, so it cannot be traced. Close over it or mark it static.")
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
     return int(value)
