@@ -1,5 +1,8 @@
 """The EM algorithm as pure JAX functions."""
 
+import importlib
+from typing import Any
+
 from jaxem import priors
 from jaxem.algorithms.annealed import Annealed
 from jaxem.algorithms.base import Algorithm, State
@@ -67,6 +70,13 @@ from jaxem.steps import (
     values,
 )
 from jaxem.storage import load, save
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("plot", "sklearn"):  # they need extras, so they load on first use
+        return importlib.import_module(f"jaxem.{name}")
+    raise AttributeError(f"module 'jaxem' has no attribute {name!r}")
+
 
 __all__ = [
     "EM",

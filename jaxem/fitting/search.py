@@ -13,7 +13,7 @@ from jaxem.fitting.driver import Plan, begin, conclude, drive, finish
 from jaxem.fitting.repair import repair
 from jaxem.fitting.result import Result, Runs, Status
 from jaxem.fitting.soundness import flaws
-from jaxem.fitting.starts import Space, first_sample, from_owners, partition, sample_size, varied
+from jaxem.fitting.starts import Space, first_sample, fresh_owners, from_owners, sample_size
 
 _MOST_REPAIRS = 48
 
@@ -53,8 +53,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
         best, sample, space, key = state.best, state.sample, state.space, keys[state.attempt]
 
         def fresh() -> Array:
-            mixed, decorrelate = varied(state.attempt)
-            return partition(space, model.active, mixed if method is None else jnp.int32(method), decorrelate, key)
+            return fresh_owners(space, model.active, method, state.attempt, key)
 
         def repaired() -> Array:
             moves = jnp.maximum(best.flawed.sum(), jnp.maximum((model.active.sum() // 6) >> state.failures, 1))

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxem.core.latent import ComponentModel, Units
 from jaxem.core.linalg import invert_unit_lower, ldl, matmul
 from jaxem.core.model import Model
-from jaxem.core.pytree import Node, Tree
+from jaxem.core.pytree import Node, Tree, static
 from jaxem.core.rows import Rows
 
 METHODS = ("kmeans", "kmeans++", "random_rows", "random_partition")
@@ -23,11 +23,13 @@ class Space(Node):
         points: (2, p, u): with each column standardised, and with the columns decorrelated too.
         shares: (u,) weights that sum to 1.
         labels: (u,) known components with -1 for unknown, or None.
+        seed_rows: How many random rows start a component that need not be a cluster of points, or None.
     """
 
     points: Array
     shares: Array
     labels: Array | None
+    seed_rows: int | None = static()
 
     @classmethod
     def of(cls, model: ComponentModel, units: Units) -> "Space":
@@ -42,7 +44,8 @@ class Space(Node):
         standard = points * jnp.where(variance > 0, lax.rsqrt(variance), 0)
         lower, pivots = ldl((shares * standard) @ standard.T, 1e-5)
         whitening = invert_unit_lower(lower) * jnp.where(pivots > 1e-5, lax.rsqrt(pivots), 0)[:, None]
-        return cls(jnp.stack([standard, matmul(whitening, standard)]), shares, units.labels)
+        both = jnp.stack([standard, matmul(whitening, standard)])
+        return cls(both, shares, units.labels, model.family.seed_rows(units.x))
 
 
 def pick(scores: Array, uniform: Array) -> Array:
@@ -91,13 +94,19 @@ def partition(space: Space, active: Array, method: Array, decorrelate: Array, ke
     owner = lax.fori_loop(jnp.int32(0), jnp.int32(k), add_seed, (far, jnp.zeros(u, jnp.int32)))[1]
     owner = lax.fori_loop(0, jnp.where(method == METHODS.index("kmeans"), 5, 0), lloyd, owner)
     scattered = (noise[:u] * active.sum()).astype(jnp.int32)
+    if space.seed_rows is not None:
+        chance = jnp.where(shares > 0, noise[:u], 1)
+        few = jnp.argsort(chance)[: k * space.seed_rows]
+        seeded = jnp.full(u, -1, jnp.int32).at[few].set(jnp.arange(len(few), dtype=jnp.int32) % k)
+        owner = jnp.where(method == METHODS.index("random_rows"), seeded, owner)
     return known(jnp.where(method == METHODS.index("random_partition"), scattered, owner))
 
 
-def varied(index: Array) -> tuple[Array, Array]:
-    """The method for the start of this number, and whether it decorrelates the columns."""
-    methods = jnp.array([0, 0, 1, 3, 2, 1, 0, 2], jnp.int32)
-    return methods[index % 8], (index + index // 8) % 2 == 1
+def fresh_owners(space: Space, active: Array, method: int | None, index: Array, key: Array) -> Array:
+    """The partition for the start of this number: by the given method, or by its turn among all of them."""
+    turns = [0, 0, 1, 3, 2, 1, 0, 2] if space.seed_rows is None else [0, 2, 2, 3, 2, 1, 2, 2]
+    chosen = jnp.array(turns if method is None else [method] * 8, jnp.int32)[index % 8]
+    return partition(space, active, chosen, (index + index // 8) % 2 == 1, key)
 
 
 def method_number(name: str | None) -> int | None:
@@ -120,16 +129,15 @@ def first_sample(model: ComponentModel, rows: Rows, key: Array) -> Rows:
 
 
 def from_owners(model: ComponentModel, rows: Rows, owners: Array, key: Array) -> Tree:
-    """Parameters for a partition of the units."""
-    q = owners == jnp.arange(model.num_components)[:, None]
-    return model.from_partition(rows, q.astype(rows.dtype), key)
+    """Parameters for a partition of the units. A unit whose owner is -1 counts a little for all."""
+    q = jnp.where(owners < 0, 1e-5 / len(owners), owners == jnp.arange(model.num_components)[:, None])
+    return model.from_partition(rows, q.astype(rows.dtype) * model.active[:, None], key)
 
 
 def make_start(model: Model, sample: Any, key: Array, method: int | None, index: Array) -> Tree:
     """The start of this number, by the given method or by its turn among all of them."""
     if not isinstance(model, ComponentModel):
         return model.start(sample, key)
-    mixed, decorrelate = varied(index)
     space = Space.of(model, model.units(sample))
-    owners = partition(space, model.active, mixed if method is None else jnp.int32(method), decorrelate, key)
+    owners = fresh_owners(space, model.active, method, index, key)
     return from_owners(model, sample, owners, key)

@@ -1,0 +1,82 @@
+"""The default call beside scikit-learn's: how soon it answers, and how often it finds the optimum."""
+
+import sys
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from sklearn.datasets import load_iris
+from sklearn.mixture import GaussianMixture
+
+import jaxem
+from benchmarks.timing import table, warm
+
+# n, d, k. Problems share these shapes so that each is compiled once.
+SHAPES = [
+    (600, 1, 2), (1500, 1, 5), (1000, 2, 4), (3000, 3, 8), (8000, 2, 32),
+    (20_000, 5, 64), (10_000, 10, 16), (4000, 20, 5), (30_000, 8, 6), (8000, 50, 3),
+]  # fmt: skip
+
+
+def generate(rng, n, d, k, gap, units=True):
+    """`(x, values)` for clusters of uneven sizes, volumes and shapes. Neighbours lie about `gap` deviations apart."""
+    least = max(30, 4 * d)
+    sizes = least + rng.multinomial(n - k * least, rng.dirichlet(np.ones(k)))
+    means = rng.uniform(size=(k, d))
+    distances = np.linalg.norm(means[:, None] - means, axis=2) + np.diag(np.full(k, np.inf))
+    means *= gap / np.median(distances.min(1))
+    axes = np.exp(rng.normal(0, 0.4, (k, 1, d)) + rng.normal(0, 0.3, (k, 1, 1)))
+    factors = np.linalg.qr(rng.normal(size=(k, d, d)))[0] * axes
+    if units:
+        scale = 10 ** rng.uniform(-2, 2, d)
+        means, factors = (means + rng.normal(0, 10, d)) * scale, factors * scale[:, None]
+    x = np.vstack([m + rng.normal(size=(size, d)) @ f.T for size, m, f in zip(sizes, means, factors, strict=True)])
+    components = {"mean": means, "covariance": factors @ factors.swapaxes(1, 2)}
+    return rng.permutation(x).astype(np.float32), {"weights": sizes / n, "components": components}
+
+
+def default_calls(name, x, k, seeds=3, **options):
+    """Mean times and the least lead in log-likelihood, over a few seeds."""
+    model, device, rows = jaxem.Mixture(jaxem.Gaussian(), k), jnp.asarray(x), []
+    for seed in range(seeds):
+        key, peer = jax.random.key(seed), GaussianMixture(k, random_state=seed, **options)
+        ours, theirs = warm(lambda: jaxem.fit(model, device, key=key), 1), warm(lambda: peer.fit(x), 1)  # noqa: B023
+        lead = float(jaxem.fit(model, device, key=key).log_likelihood) - peer.score(x.astype(float)) * len(x)
+        rows.append((ours, theirs, lead))
+    ours, theirs, leads = np.transpose(rows)
+    return [name, 1e3 * ours.mean(), 1e3 * theirs.mean(), theirs.mean() / ours.mean(), leads.min(), leads.max()]
+
+
+def times():
+    for n, d, k in ((100_000, 4, 6), (200_000, 16, 10), (1_000_000, 2, 5)):
+        for name, gap in (("overlapping", 3), ("separated", 12)):
+            x = generate(np.random.default_rng(1), n, d, k, gap, units=False)[0]
+            yield default_calls(f"{n:,} × {d}, k = {k}, {name}", x, k, seeds=2)
+    yield default_calls("iris, k = 3, against n_init=10", load_iris().data, 3, n_init=10)
+
+
+def hits(n, d, k, count, seed):
+    """How many of `count` problems each library takes to within 1 nat of EM's optimum from the true parameters."""
+    model, rng, ours, theirs = jaxem.Mixture(jaxem.Gaussian(), k), np.random.default_rng([seed, n, d, k]), 0, 0
+    for index in range(count):
+        x, values = generate(rng, n, d, k, gap=rng.uniform(4, 10))
+        target = float(jaxem.fit(model, x, init=model.params(**values)).log_likelihood) - 1
+        ours += float(jaxem.fit(model, x, key=jax.random.key(index)).log_likelihood) > target
+        x = x.astype(float)  # scikit-learn fails on some of these in float32
+        theirs += GaussianMixture(k, random_state=index).fit(x).score(x) * n > target
+    return [f"{n:,} × {d}, k = {k}", count, ours, theirs]
+
+
+def main(seed=2):
+    warnings.simplefilter("ignore")
+    header = ["data", "jaxem", "scikit-learn", "ratio", "least lead, nats", "most"]
+    table("The default call, ms", header, times())
+    header = ["n × d, k", "problems", "jaxem", "scikit-learn"]
+    rows = table("Reaching the optimum", header, (hits(*shape, 20, seed) for shape in SHAPES))
+    total, ours, theirs = np.sum([row[1:] for row in rows], 0)
+    print(f"\njaxem {ours / total:.1%}, scikit-learn {theirs / total:.1%}.")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
