@@ -1,2 +1,0 @@
-# PLACEHOLDER
-load = save = None
