@@ -1,2 +1,37 @@
-# PLACEHOLDER
-Hard = None
+"""Hard, or classification, EM (Celeux and Govaert, 1992)."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxem.algorithms.base import Algorithm, State
+from jaxem.algorithms.pace import after_em_steps
+from jaxem.algorithms.reassigned import require_rowwise, update_with
+from jaxem.core.assign import arg_max
+from jaxem.core.control import compiled
+from jaxem.core.model import Model
+from jaxem.core.pytree import Tree
+from jaxem.core.rows import Tile
+
+
+class Hard(Algorithm):
+    """Give each row wholly to its most probable component, and stop when no row changes sides.
+
+    It lowers F over such q, which is the mean of −max log p(x, z). That is not the likelihood: where components
+    overlap they come out narrower and farther apart. The result still reports the true log-likelihood.
+    """
+
+    tight = False
+
+    def init(self, model: Model, params: Tree, rows: Any, *, key: Array | None = None) -> State:
+        require_rowwise(self, model)
+        return State.before(model, params, rows)
+
+    @compiled()
+    def step(self, model: Any, state: State, rows: Any) -> State:
+        return after_em_steps(model, state, update_with(_winner, model, state.params, rows))
+
+
+def _winner(logits: Array, tile: Tile) -> tuple[Array, Array]:
+    return jnp.where(jnp.arange(len(logits))[:, None] == arg_max(logits), tile.weights, 0), logits.max(0)

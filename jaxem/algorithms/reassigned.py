@@ -1,0 +1,98 @@
+"""What the algorithms that choose q row by row share."""
+
+import abc
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem.algorithms.base import Algorithm, State
+from jaxem.algorithms.squarem import Squarem
+from jaxem.core.assign import Assign
+from jaxem.core.control import compiled, when
+from jaxem.core.latent import RowwiseModel
+from jaxem.core.model import Model, Update
+from jaxem.core.pytree import Node, Tree, epsilon, select
+from jaxem.core.rows import Rows, Tile, across
+
+
+def require_rowwise(algorithm: Algorithm, model: Model) -> None:
+    """Raise `ValueError` unless each row has a component of its own."""
+    if not isinstance(model, RowwiseModel):
+        raise ValueError(
+            f"{type(algorithm).__name__} chooses q row by row, which needs a model such as Mixture whose rows each "
+            f"have one component. For a {type(model).__name__}, use Squarem() or EM()."
+        )
+
+
+def update_with(assign: Assign, model: RowwiseModel, params: Tree, rows: Rows) -> Update:
+    """One step, with q from `assign` in place of the posterior."""
+    if model.exact:
+        return model.maximize(params, model.statistics(params, rows, assign=assign))
+    # An iterative M-step reads q several times, so q is kept.
+    logits, weights = model.map_joint(params, rows, lambda logits: logits, precise=True).T, rows.data().weights
+    q, terms = assign(logits, Tile(None, weights, jnp.int32(0)))
+    total = across(lax.psum, jnp.sum(weights * terms), rows.axis_name)
+    energy = -(total + model.log_prior(params)) / rows.total
+    update = model.update(params, rows.given((q / jnp.where(weights > 0, weights, 1)).T))
+    return update.replace(energy=energy, noise=jnp.maximum(update.noise, epsilon(energy) * (1 + jnp.abs(energy))))
+
+
+class _Memory(Node):
+    """Attributes:
+    count: Exploring steps so far.
+    best, least: The parameters with the lowest F among those explored, and that F.
+    finish: The state of the run from there.
+    """
+
+    count: Array
+    key: Any
+    best: Tree
+    least: Array
+    finish: State
+
+
+class Explorer(Algorithm):
+    """Some steps with a distorted q, which can leave a poor basin, then `Squarem` from the best point that they met.
+
+    The energy of these steps is the objective itself, which may rise.
+    """
+
+    monotone = False
+
+    @property
+    @abc.abstractmethod
+    def length(self) -> Any:
+        """The number of exploring steps."""
+
+    @abc.abstractmethod
+    def explore(self, model: RowwiseModel, params: Tree, rows: Rows, count: Array, key: Any) -> Update:
+        """The exploring step of this number."""
+
+    def init(self, model: Model, params: Tree, rows: Any, *, key: Array | None = None) -> State:
+        require_rowwise(self, model)
+        finish = Squarem().init(model, params, rows)
+        memory = _Memory(jnp.int32(0), key if self.draws else None, finish.params, finish.energy, finish)
+        return State.before(model, params, rows, memory)
+
+    @compiled()
+    def step(self, model: Any, state: State, rows: Any) -> State:
+        def explore(state: State) -> State:
+            memory = state.memory
+            update = self.explore(model, state.params, rows, memory.count, memory.key)
+            best, least = select(
+                update.energy < memory.least, (state.params, update.energy), (memory.best, memory.least)
+            )
+            count = memory.count + 1
+            params = select(count < self.length, update.params, best)
+            # An infinite gain keeps the run from being judged.
+            new = state.after(update.replace(params=params), gain=jnp.full_like(least, jnp.inf))
+            return new.replace(memory=memory.replace(count=count, best=best, least=least))
+
+        def finish(state: State) -> State:
+            new = Squarem().step(model, state.memory.finish.replace(params=state.params), rows)
+            passes = state.memory.count.astype(rows.dtype) + new.passes
+            return new.replace(passes=passes, memory=state.memory.replace(finish=new))
+
+        exploring = state.memory.count < self.length
+        return when(~exploring, finish, when(exploring, explore, state))
