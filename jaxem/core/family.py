@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -52,7 +52,18 @@ class Family(Node, abc.ABC):
 
     def __post_init__(self) -> None:
         if self.fixed is not None:
+            if not isinstance(self.fixed, Mapping):
+                raise ValueError(f"fixed must be a dict from the names of values to the values, not {self.fixed!r}.")
             self._set(fixed={name: as_floats(value) for name, value in self.fixed.items()})
+
+    def check_options(self, names: Collection[str], *priors: type) -> None:
+        """Raise `ValueError` unless `fixed` holds only these values, and the prior is of one of these types."""
+        family = type(self).__name__
+        check_names(self.fixed or {}, names, f"fixed in {family}", complete=False)
+        if self.prior is not None and not isinstance(self.prior, priors):
+            kinds = " or ".join(f"jaxem.priors.{kind.__name__}" for kind in priors)
+            wanted = f"takes a prior of type {kinds}" if priors else "has no conjugate prior"
+            raise ValueError(f"{family} {wanted}, but got {self.prior!r}.")
 
     # The step.
 
@@ -126,6 +137,10 @@ class Family(Node, abc.ABC):
     def blank(self, x: Tree, weights: Array, k: int, key: Array) -> Tree:
         """Rough parameters on the scale of the data: the anchor for the M-step that makes a start."""
 
+    def loosen(self, params: Tree) -> Tree:
+        """A start moved off any boundary that EM could not leave, such as a probability of 0."""
+        return params
+
     def points(self, x: Tree) -> Array:
         """(n, p) coordinates in which rows of one component lie close together. NaN is unknown."""
         return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(x)], axis=1)
@@ -160,13 +175,27 @@ class Family(Node, abc.ABC):
         """Which entries of a value are not fixed."""
         return jnp.broadcast_to(jnp.isnan((self.fixed or {}).get(name, jnp.nan)), shape)
 
+    def held(self, name: str, like: Array) -> Array:
+        """The fixed entries of a value in the shape and type of `like`, with NaN for the free ones."""
+        value = jnp.asarray((self.fixed or {}).get(name, jnp.nan), like.dtype)
+        if value.ndim > like.ndim or any(
+            a not in (1, b) for a, b in zip(value.shape[::-1], like.shape[::-1], strict=False)
+        ):
+            raise ValueError(f"The fixed {name} must have shape {like.shape} or {like.shape[1:]}, not {value.shape}.")
+        return jnp.broadcast_to(value, like.shape)
+
     def constrain(self, params: Tree, k: int) -> Tree:
         """The parameters with the fixed values written in."""
         if not self.fixed:
             return params
         values = self.values(params)
+        if (
+            not self.fixed.keys() <= values.keys()
+            and self.fixed.keys() <= (stored := self.stored_values(params)).keys()
+        ):
+            values = stored
         check_names(self.fixed, values, f"fixed in {type(self).__name__}", complete=False)
-        held = {name: jnp.broadcast_to(self.fixed.get(name, jnp.nan), v.shape) for name, v in values.items()}
+        held = {name: self.held(name, value) for name, value in values.items()}
         return jax.tree.map(
             lambda free, pin: jnp.where(jnp.isnan(pin), free, pin.astype(free.dtype)),
             params,

@@ -1,2 +1,77 @@
-# PLACEHOLDER
-Bernoulli = None
+"""Yes-or-no columns."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxem.core.family import Estimate
+from jaxem.core.pytree import Params, Tree
+from jaxem.families.cells import Arrays, CellFamily
+from jaxem.families.domains import PROBABILITY, lifted, log_shares
+from jaxem.priors.scalar import Beta
+
+
+class BinaryParams(Params):
+    logits: Array
+
+    value_names = ("probs",)
+
+    @property
+    def probs(self) -> Array:
+        """(k, d) probability of a success."""
+        return jax.nn.sigmoid(self.logits)
+
+    @property
+    def log_probs(self) -> tuple[Array, Array]:
+        """Of a success and of a failure."""
+        return jax.nn.log_sigmoid(self.logits), jax.nn.log_sigmoid(-self.logits)
+
+
+class Bernoulli(CellFamily):
+    """Columns of 0 and 1, as in latent class analysis. The value is `probs` (k, d), of a 1; the prior, `Beta`."""
+
+    params_type = BinaryParams
+    domains: ClassVar = {"probs": PROBABILITY}
+    prior_types = (Beta,)
+    support = "0 or 1"
+    cancels = False
+
+    def in_support(self, x: Tree) -> Array:
+        return (x == 0) | (x == 1)
+
+    def features(self, x: Tree) -> Arrays:
+        """Failures are counted too: found by subtraction, a rare one would be lost in rounding."""
+        return [x, 1 - x]
+
+    def natural(self, params: BinaryParams) -> tuple[Array, Arrays]:
+        return jnp.zeros_like(params.logits), params.log_probs
+
+    def solve(self, about: BinaryParams, weight: Array, means: Arrays, prior: Any) -> Estimate:
+        successes, failures = (weight * mean for mean in means)
+        if prior is not None:
+            successes = jnp.maximum(successes + (prior.alpha - 1), 0)
+            failures = jnp.maximum(failures + (prior.beta - 1), 0)
+        total = successes + failures
+        logits = log_shares(successes, total) - log_shares(failures, total)
+        return Estimate(BinaryParams(jnp.where(total > 0, logits, about.logits)))
+
+    def cell_log_prior(self, prior: Beta, params: BinaryParams) -> Array:
+        return prior.log_prob(*params.log_probs)
+
+    def expectation(self, params: BinaryParams) -> Array:
+        return params.probs
+
+    def information(self, params: BinaryParams) -> BinaryParams:
+        return BinaryParams(params.probs * jax.nn.sigmoid(-params.logits))
+
+    def sample(self, params: BinaryParams, z: Array, key: Array, given: Any) -> Tree:
+        return jax.random.bernoulli(key, params.probs[z]).astype(params.logits.dtype)
+
+    def blank(self, x: Tree, weights: Array, k: int, key: Array) -> BinaryParams:
+        return BinaryParams(jnp.zeros((k, jax.tree.leaves(x)[0].shape[1]), weights.dtype))
+
+    def loosen(self, params: BinaryParams) -> BinaryParams:
+        success, failure = params.log_probs
+        return BinaryParams(lifted(success) - lifted(failure))

@@ -1,2 +1,241 @@
-# PLACEHOLDER
-Product = None
+"""Groups of columns from different families, independent given the component."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxem.core.family import Estimate, Family, Faults, Values, check_names
+from jaxem.core.kernel import Kernel, Stats
+from jaxem.core.pytree import Tree
+
+Named = dict[str, Any]
+
+
+class Product(Family):
+    """Mixed column types: p(x) = Π p(x[name]), with a family for each name.
+
+    Observations, parameters and values are dicts by name. So are `prior` and `fixed`, which like `missing`
+    are handed to the members.
+
+    Attributes:
+        families: The members by name.
+    """
+
+    families: Mapping[str, Family]
+
+    def __post_init__(self) -> None:
+        members = dict(self.families) if isinstance(self.families, Mapping) else {}
+        if not members or not all(isinstance(member, Family) for member in members.values()):
+            raise ValueError(f"Product takes a dict of families, such as {{'age': Gaussian()}}, not {self.families!r}.")
+        for option, by_name in (("prior", self.prior), ("fixed", self.fixed)):
+            if not isinstance(by_name, Mapping | None):
+                raise ValueError(f"The {option} of a Product must be a dict by member, not {by_name!r}.")
+            check_names(by_name or {}, members, f"{option} in Product", complete=False)
+            for name, value in (by_name or {}).items():
+                if getattr(members[name], option) is not None:
+                    raise ValueError(f"{option} is given twice for {name!r}: to the Product and to the member.")
+                members[name] = dataclasses.replace(members[name], **{option: value})  # type: ignore[type-var]
+        if self.missing:
+            members = {name: dataclasses.replace(member, missing=True) for name, member in members.items()}  # type: ignore[type-var]
+        self._set(families=members, prior=None, fixed=None)
+
+    def _each(self, method: str, *by_name: Named, **shared: Any) -> Named:
+        """Each member's method on its own entries, in the order of names that pytrees have."""
+        return {
+            name: getattr(self.families[name], method)(*(entries[name] for entries in by_name), *shared.values())
+            for name in sorted(self.families)
+        }
+
+    def _keys(self, key: Array) -> Named:
+        return dict(zip(sorted(self.families), jax.random.split(key, len(self.families)), strict=True))
+
+    def _same(self, value: Any) -> Named:
+        return dict.fromkeys(self.families, value)
+
+    # The step.
+
+    @property
+    def exact(self) -> bool:  # type: ignore[override]
+        return all(member.exact for member in self.families.values())
+
+    def kernel(self, params: Named) -> Kernel:
+        return ProductKernel(self._each("kernel", params))
+
+    def fast_kernel(self, params: Named, log_weights: Array, precise: bool) -> tuple[Kernel, Array] | None:
+        offers = self._each("fast_kernel", params, log_weights=log_weights, precise=precise)
+        accurate = [offer[1] for offer in offers.values() if offer is not None]
+        if not accurate:
+            return None
+        kernels = {
+            name: self.families[name].kernel(params[name]) if offer is None else offer[0]
+            for name, offer in offers.items()
+        }
+        return ProductKernel(kernels), jnp.stack(accurate).all()
+
+    def log_base(self, x: Named) -> Array | None:
+        bases = [base for base in self._each("log_base", x).values() if base is not None]
+        return _total(bases) if bases else None
+
+    def maximize(self, about: Named, stats: Stats) -> Estimate:
+        estimates = self._each("maximize", about, stats["members"])
+        return Estimate(
+            {name: estimate.params for name, estimate in estimates.items()},
+            _total(estimate.floored for estimate in estimates.values()),
+            functools.reduce(operator.or_, (estimate.rough for estimate in estimates.values())),
+        )
+
+    def log_prior(self, params: Named) -> Array | float:
+        return _total(self._each("log_prior", params).values())
+
+    def width(self, x: Named, k: int) -> int:
+        return sum(self._each("width", x, k=k).values()) - k * (len(self.families) - 1)
+
+    # Observations.
+
+    def read(self, x: Any) -> Any:
+        names = list(x.columns) if hasattr(x, "columns") else x
+        if not isinstance(names, Mapping) and not hasattr(x, "columns"):
+            raise ValueError(
+                f"Product needs a dict of observations for {list(self.families)}, not a {type(x).__name__}."
+            )
+        check_names(dict.fromkeys(names), self.families, "For its observations, Product")
+        return self._each("read", x)
+
+    def observe(self, x: Named, dtype: Any) -> Named:
+        return self._each("observe", x, dtype=dtype)
+
+    def faults(self, x: Named) -> Faults:
+        by_name = self._each("faults", x)
+        return {f"in {name!r} {cause}": mask for name, faults in by_name.items() for cause, mask in faults.items()}
+
+    def sample(self, params: Named, z: Array, key: Array, given: Named | None) -> Named:
+        if not isinstance(given, Mapping | None):
+            raise ValueError(f"given must be a dict by member for a Product, not a {type(given).__name__}.")
+        check_names(given or {}, self.families, "given in Product", complete=False)
+        return self._each("sample", params, self._same(z), self._keys(key), self._same(None) | dict(given or {}))
+
+    def given(self, x: Named) -> Named | None:
+        return {name: part for name, part in self._each("given", x).items() if part is not None} or None
+
+    def impute(self, params: Named, x: Named, q: Array) -> Named:
+        return {
+            name: member.impute(params[name], x[name], q) if _allows_missing(member) else x[name]
+            for name, member in self.families.items()
+        }
+
+    def marginal(self, params: Named, columns: tuple[Any, ...]) -> tuple[Family, Tree]:
+        """A column is a member's name, or `(name, column)` for one of its own."""
+        parts = {
+            name: (self.families[name], params[name])
+            if own is None
+            else self.families[name].marginal(params[name], own)
+            for name, own in self._by_member(columns).items()
+        }
+        return self._of(parts)
+
+    def condition(self, params: Named, x: Named, columns: tuple[Any, ...]) -> tuple[Family, Tree]:
+        known = self._by_member(columns)
+        parts = {name: (member, params[name]) for name, member in self.families.items() if name not in known}
+        for name, own in known.items():
+            if own is not None:
+                parts[name] = self.families[name].condition(params[name], x[name], own)
+        return self._of(parts)
+
+    def _by_member(self, columns: tuple[Any, ...]) -> dict[str, tuple[Any, ...] | None]:
+        """Each chosen member's own columns, or None for all of them."""
+        pairs = [column if isinstance(column, tuple) else (column, None) for column in columns]
+        check_names(dict(pairs), self.families, "As its columns, Product", complete=False)
+        own = {name: tuple(column for owner, column in pairs if owner == name) for name, _ in pairs}
+        return {name: None if None in chosen else chosen for name, chosen in own.items()}
+
+    def _of(self, parts: dict[str, tuple[Family, Tree]]) -> tuple[Family, Tree]:
+        if not parts:
+            raise ValueError("At least one column must be chosen and one left.")
+        family = self.replace(families={name: part[0] for name, part in parts.items()})
+        return family, {name: part[1] for name, part in parts.items()}
+
+    # Starts.
+
+    def blank(self, x: Named, weights: Array, k: int, key: Array) -> Named:
+        return self._each("blank", x, self._same(weights), self._same(k), self._keys(key))
+
+    def loosen(self, params: Named) -> Named:
+        return self._each("loosen", params)
+
+    def points(self, x: Named) -> Array:
+        return jnp.concatenate(list(self._each("points", x).values()), 1)
+
+    def seed_rows(self, x: Named) -> int | None:
+        return max((rows for rows in self._each("seed_rows", x).values() if rows is not None), default=None)
+
+    def min_rows(self, x: Named) -> int:
+        return max(self._each("min_rows", x).values())
+
+    # Parameters.
+
+    def params(self, values: Values, k: int) -> Named:
+        check_names(values, self.families, "Product")
+        return self._each("params", values, k=k)
+
+    def values(self, params: Named) -> Values:
+        return self._each("values", params)
+
+    def stored_values(self, params: Named) -> Values:
+        return self._each("stored_values", params)
+
+    def num_params(self, params: Named) -> Array:
+        return _total(self._each("num_params", params).values())
+
+    def constrain(self, params: Named, k: int) -> Named:
+        return self._each("constrain", params, k=k)
+
+    def take(self, params: Named, index: Array) -> Named:
+        return self._each("take", params, index=index)
+
+    def units(self, params: Named) -> Named:
+        return self._each("units", params)
+
+    def standardize(self, about: Named, change: Named) -> Named:
+        return self._each("standardize", about, change)
+
+    def unstandardize(self, about: Named, step: Named) -> Named:
+        return self._each("unstandardize", about, step)
+
+    def squared_length(self, about: Named, change: Named, shares: Array) -> Array:
+        return _total(self._each("squared_length", about, change, shares=shares).values())
+
+
+class ProductKernel(Kernel):
+    """Log densities add, and each member keeps its own statistics."""
+
+    kernels: dict[str, Kernel]
+
+    def view(self, x: Named) -> Named:
+        return {name: kernel.view(x[name]) for name, kernel in self.kernels.items()}
+
+    def log_prob(self, x: Named) -> Array:
+        return _total(kernel.log_prob(x[name]) for name, kernel in self.kernels.items())
+
+    def sums(self, x: Named, q: Array) -> Named:
+        return {name: kernel.sums(x[name], q) for name, kernel in self.kernels.items()}
+
+    def statistics(self, sums: Named) -> Stats:
+        members = {name: kernel.statistics(sums[name]) for name, kernel in self.kernels.items()}
+        return {"count": members[min(members)]["count"], "members": members}
+
+    def noise(self) -> Array | float:
+        return _total(kernel.noise() for kernel in self.kernels.values())
+
+
+def _total(terms: Any) -> Any:
+    return functools.reduce(operator.add, terms)
+
+
+def _allows_missing(member: Family) -> bool:
+    return member.missing or isinstance(member, Product)

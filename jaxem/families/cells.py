@@ -1,0 +1,167 @@
+"""Exponential families of single cells, with columns that are independent given the component.
+
+A cell's log density is base(x) + constant + Σ coefficient · feature(x), so a pass is one matrix product each
+way. Where those terms cancel, a careful kernel evaluates each cell about each component instead.
+"""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem.core.family import Estimate
+from jaxem.core.kernel import Kernel, LinearKernel, Stats
+from jaxem.core.pytree import Tree, cast, epsilon
+from jaxem.families.columnwise import Columnwise, num_columns
+
+Arrays = Sequence[Array]
+
+_STAND_IN = 0.5  # for a missing cell: every formula is finite there
+
+
+class CellFamily(Columnwise):
+    """A family is its formulas. Cells `x` are (d, t); leaves are (k, d), or (k, d, 1) where they meet cells."""
+
+    cancels: ClassVar[bool] = True
+    """Whether the linear form can lose digits. If not, it serves always and has no base."""
+
+    @abc.abstractmethod
+    def solve(self, about: Tree, weight: Array, means: Arrays, prior: Any) -> Estimate:
+        """The M-step of each cell, from its weight and its means of `moments`. `floored` and `rough` are by cell."""
+
+    def features(self, x: Tree) -> Arrays:
+        """The sufficient statistics."""
+        return [x]
+
+    def natural(self, params: Tree) -> tuple[Array, Arrays]:
+        """The constant, and the coefficient of each feature."""
+        raise NotImplementedError
+
+    def cell_base(self, x: Tree) -> Array | None:
+        """The terms that hold no parameter."""
+        return None
+
+    def cell_log_prob(self, params: Tree, x: Tree) -> Array:
+        """(k, d, t) whole log densities, in a form that does not cancel."""
+        raise NotImplementedError
+
+    def moments(self, params: Tree, x: Tree) -> Arrays:
+        """What the M-step needs the means of: (d, t) features, or (k, d, t) ones about the parameters."""
+        return self.features(x)
+
+    def centre(self, params: Tree, weight: Array, sums: Arrays) -> Arrays:
+        """Sums of `moments` from sums of `features`."""
+        return sums
+
+    def cancellation(self, params: Tree) -> Array:
+        """(k,) the size of the terms of the linear form at a typical row."""
+        constant, coefficients = self.natural(params)
+        terms = zip(coefficients, self.features(self.expectation(params)), strict=True)
+        return jnp.sum(jnp.abs(constant) + sum(jnp.abs(a * b) for a, b in terms), 1)
+
+    def kernel(self, params: Tree) -> Kernel:
+        return CellKernel(self, params) if self.cancels else FeatureKernel.of(self, params)
+
+    def fast_kernel(self, params: Tree, log_weights: Array, precise: bool) -> tuple[Kernel, Array] | None:
+        if not self.cancels:
+            return None
+        size = lax.stop_gradient(jnp.where(jnp.isneginf(log_weights), 0, self.cancellation(params)))
+        limit = 4 * num_columns(params) ** 0.5 * epsilon(size) ** -0.4
+        return FeatureKernel.of(self, params, epsilon(size) * size), size.max() <= (limit / 32 if precise else limit)
+
+    def log_base(self, x: Tree) -> Array | None:
+        x, seen = self.split(x)
+        base = self.cell_base(x)
+        return None if base is None else masked(base, seen).sum(0)
+
+    def maximize(self, about: Tree, stats: Stats) -> Estimate:
+        weight = stats["seen"] if self.missing else stats["count"][:, None]
+        live = weight > 1e-30 * stats["count"].sum()
+        weight = jnp.where(live, weight, 1)
+        # An empty cell's result is dropped, but NaN in it would still reach derivatives.
+        means = [jnp.where(live, total, lax.stop_gradient(total)) / weight for total in stats["moments"]]
+        anchor = jax.tree.map(lambda leaf: jnp.where(live, leaf, lax.stop_gradient(leaf)), about)
+        new = self.solve(anchor, weight, means, cast(self.prior, weight.dtype))
+        params = jax.tree.map(lambda new, old: jnp.where(live, new, old), new.params, about)
+        return Estimate(params, jnp.sum(live & (new.floored > 0), 1), jnp.any(live & new.rough))
+
+    def width(self, x: Tree, k: int) -> int:
+        return 2 * k + (2 + self.missing) * jax.tree.leaves(x)[0].shape[1]
+
+    def split(self, x: Tree) -> tuple[Tree, Array | None]:
+        """The cells without NaN, and which were seen, or None if all must be."""
+        if not self.missing:
+            return x, None
+        seen = self.seen(x)
+        return jax.tree.map(lambda leaf: jnp.where(seen, leaf, _STAND_IN), x), seen
+
+
+class FeatureKernel(LinearKernel):
+    """The features are 1, the family's for each column, and with missing cells a 1 for each that was seen."""
+
+    family: CellFamily
+    params: Tree
+    error: Any
+
+    @classmethod
+    def of(cls, family: CellFamily, params: Tree, error: Any = 0.0) -> "FeatureKernel":
+        constant, coefficients = family.natural(params)
+        total = constant.sum(1, keepdims=True)
+        parts = [jnp.zeros_like(total), *coefficients, constant] if family.missing else [total, *coefficients]
+        return cls(jnp.concatenate(parts, 1), family, params, error)
+
+    def view(self, x: Tree) -> Array:
+        x, seen = self.family.split(x)
+        parts = [masked(feature, seen) for feature in self.family.features(x)]
+        if seen is not None:
+            parts.append(seen.astype(parts[0].dtype))
+        return jnp.concatenate([jnp.ones_like(parts[0][:1]), *parts])
+
+    def statistics(self, sums: Array) -> Stats:
+        stats: Stats = {"count": sums[0]}
+        parts = list(sums[1:].reshape(-1, num_columns(self.params), sums.shape[1]).mT)
+        if self.family.missing:
+            stats["seen"] = parts.pop()
+        return stats | {"moments": list(self.family.centre(self.params, stats.get("seen", sums[0][:, None]), parts))}
+
+    def noise(self) -> Array | float:
+        return self.error
+
+
+class CellKernel(Kernel):
+    """Works on (k, d, t) arrays, about each component's own parameters."""
+
+    family: CellFamily
+    params: Tree
+
+    @property
+    def _across_rows(self) -> Tree:
+        return jax.tree.map(lambda leaf: leaf[..., None], self.params)
+
+    def view(self, x: Tree) -> tuple[Tree, Array | None]:
+        return self.family.split(x)
+
+    def log_prob(self, view: tuple[Tree, Array | None]) -> Array:
+        return masked(self.family.cell_log_prob(self._across_rows, view[0]), view[1]).sum(1)
+
+    def sums(self, view: tuple[Tree, Array | None], q: Array) -> Stats:
+        x, seen = view
+
+        def total(cells: Array) -> Array:
+            if cells.ndim == 2:
+                return q @ cells.T
+            return jnp.sum(q[:, None] * jnp.where(q[:, None] != 0, cells, 0), -1)  # far cells may overflow
+
+        moments = [total(masked(moment, seen)) for moment in self.family.moments(self._across_rows, x)]
+        stats = {"count": q.sum(-1), "moments": moments}
+        return stats if seen is None else stats | {"seen": total(seen.astype(q.dtype))}
+
+    def noise(self) -> Array:
+        return self.family.rounding(self.params)
+
+
+def masked(cells: Array, seen: Array | None) -> Array:
+    return cells if seen is None else jnp.where(seen, cells, 0)

@@ -1,0 +1,65 @@
+"""Pieces of log densities that keep their digits for large counts and shapes.
+
+A density such as x log λ − λ − log x! is a small difference of large terms. Split into a `deviance` and
+Stirling's remainder it has none (Loader, 2000).
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import xlogy
+
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
+
+
+def ratio_deviance(ratio: Array) -> Array:
+    """r − 1 − log r, which is at least 0. Both terms see one rounded r, so its error cancels."""
+    limits = jnp.finfo(ratio.dtype)
+    ratio = jnp.clip(ratio, limits.tiny, limits.max)
+    return (ratio - 1) - jnp.log(ratio)
+
+
+def deviance(x: Array, mean: Array) -> Array:
+    """x log(x / mean) + mean − x, for x ≥ 0."""
+    safe = jnp.where(x > 0, x, 1)
+    return jnp.where(x > 0, safe * ratio_deviance(mean / safe), mean)
+
+
+def remainder(z: Array) -> Array:
+    """log z! − (z log z − z), for z ≥ 0. It is 0 at 0 and tends to log(2πz) / 2."""
+    shift = 8 if z.dtype == jnp.float64 else 4  # to where Stirling's series is exact
+    safe = jnp.where(z > 0, z, 1)
+    inverse = 1 / (safe + shift)
+    series = inverse * polynomial(_STIRLING, inverse**2)
+    factors = math.prod((1 - j * inverse for j in range(1, shift)), start=jnp.sqrt(inverse / (2 * math.pi)))
+    return jnp.where(z > 0, (safe * jnp.log1p(shift / safe) - shift) + series - jnp.log(factors), 0)
+
+
+def log_factorial(z: Array) -> Array:
+    return remainder(z) + xlogy(z, jnp.where(z > 0, z, 1)) - z
+
+
+def digamma_gap(a: Array) -> Array:
+    """log a − ψ(a), which tends to 1 / 2a."""
+    return 1 / a - with_slope(remainder, a)[1]
+
+
+def trigamma_gap(a: Array) -> Array:
+    """a² ψ′(a) − a, which falls from 1 to 1 / 2."""
+    return -a * with_slope(digamma_gap, a)[1] * a
+
+
+def with_slope(function: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
+    """An elementwise function and its derivative."""
+    return jax.jvp(function, (x,), (jnp.ones_like(x),))
+
+
+def polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
+    """Σ coefficients[i] · xⁱ, by Horner's rule."""
+    total = jnp.full_like(x, coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
