@@ -15,7 +15,7 @@ from jaxem.fitting.result import Result, Runs, Status
 from jaxem.fitting.soundness import flaws
 from jaxem.fitting.starts import Space, first_sample, fresh_owners, from_owners, sample_size
 
-_MOST_REPAIRS = 48
+_MOST_REPAIRS = 40  # and one for each component
 
 
 class _Best(Node):
@@ -44,7 +44,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
     """The best fit that a search finds. Its runs follow one another, so each can be dropped as soon as it lags."""
     k, size = model.num_components, sample_size(model, rows)
     starts, patience = _effort(model, rows, size)
-    most = starts + (_MOST_REPAIRS if k > 1 else 0)
+    most = starts + (_MOST_REPAIRS + k if k > 1 else 0)
     keys = jax.random.split(key, most + 1)
     sample = first_sample(model, rows, keys[most])
     race = plan if size is None else Plan(Squarem(), 0.3 / size, 30)
@@ -56,9 +56,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
             return fresh_owners(space, model.active, method, state.attempt, key)
 
         def repaired() -> Array:
-            moves = jnp.maximum(best.flawed.sum(), jnp.maximum((model.active.sum() // 6) >> state.failures, 1))
-            daring = jnp.minimum(0.4 * state.failures, 2).astype(rows.dtype)
-            return repair(space, best.logits, best.flawed, model.active, moves, daring, key)
+            return repair(space, best.logits, best.flawed, model.active, state.failures, key)
 
         owners = lax.cond(state.attempt < starts, fresh, repaired) if k > 1 else fresh()
         params = from_owners(model, sample, owners, key)
@@ -117,7 +115,8 @@ def _effort(model: ComponentModel, rows: Rows, size: int | None) -> tuple[int, i
         return 1, 1
     data = jax.eval_shape(Rows.data, rows)
     work = (size or rows.size) * model.width(data)
-    return (16, 12) if work < 2**16 else (6, 6) if size is None else (3, 4)
+    starts, patience = (16, 12) if work < 2**16 else (6, 4) if size is None else (3, 3)
+    return starts if model.num_components < 16 else 2, patience + model.num_components // 4
 
 
 def _forget(best: _Best) -> _Best:

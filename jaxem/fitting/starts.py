@@ -48,11 +48,6 @@ class Space(Node):
         return cls(both, shares, units.labels, model.family.seed_rows(units.x))
 
 
-def pick(scores: Array, uniform: Array) -> Array:
-    """An index drawn along the last axis in proportion to `scores`, by a race of exponential clocks."""
-    return jnp.argmax(scores / -jnp.log(uniform), -1)
-
-
 def num_candidates(k: int) -> int:
     """How many rows are tried for each seed."""
     return 2 + int(math.log(k))
@@ -118,7 +113,7 @@ def method_number(name: str | None) -> int | None:
 def sample_size(model: ComponentModel, rows: Rows) -> int | None:
     """How many units the starts are made from; None if the data are small enough to use them all."""
     units = jax.eval_shape(model.units, rows)
-    size = max(2048, 8 * model.num_components * max(model.family.min_rows(units.x), 12))
+    size = max(2048, 24 * model.num_components * max(model.family.min_rows(units.x), 12))
     return None if len(units.weights) <= 2 * size and rows.axis_name is None else size
 
 
