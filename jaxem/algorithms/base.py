@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.core.model import Model, Update
-from jaxem.core.pytree import Node, Tree
+from jaxem.core.pytree import Node, Tree, cast
 
 
 class State(Node):
@@ -23,6 +23,7 @@ class State(Node):
         shares: (k,) each component's share of the weight.
         floored: (k,) the number of directions in which each component rests on a floor.
         memory: Whatever else the algorithm's next step needs.
+        stalled: The step went nowhere though F could fall, so standing still is no sign of convergence.
     """
 
     params: Tree
@@ -34,11 +35,13 @@ class State(Node):
     shares: Array
     floored: Array
     memory: Tree = None
+    stalled: Any = False
 
     @classmethod
     def before(cls, model: Model, params: Tree, rows: Any, memory: Tree = None) -> "State":
         """The state before the first step."""
         dtype, k = rows.total.dtype, model.num_components
+        params = model.constrain(cast(params, dtype))
         unknown, zero = jnp.full((), jnp.inf, dtype), jnp.zeros((), dtype)
         return cls(params, unknown, zero, unknown, unknown, zero, jnp.ones(k, dtype), jnp.zeros(k, jnp.int32), memory)
 
@@ -68,6 +71,9 @@ class Algorithm(Node, abc.ABC):
 
     monotone: ClassVar[bool] = True
     """Whether a rise in F is a failure."""
+
+    tight: ClassVar[bool] = True
+    """Whether `State.energy` is the objective itself, and not a looser bound on it."""
 
     draws: ClassVar[bool] = False
     """Whether `init` needs a key."""

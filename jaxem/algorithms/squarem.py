@@ -7,16 +7,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.algorithms.base import Algorithm, State, resolve
-from jaxem.core.control import any_lane
+from jaxem.core.control import any_lane, compiled
 from jaxem.core.model import Model, Update
 from jaxem.core.pytree import Node, Tree, select, subtract
 
 
 class _Memory(Node):
-    """Attributes:
-    ahead: The EM step from the current parameters, which checking them has already paid for.
-    cap: The longest extrapolation allowed.
-    slowness: The longest one lately called for, which estimates 1 / (1 − the slowest rate of EM).
+    """What one step leaves to the next.
+
+    Attributes:
+        ahead: The EM step from the current parameters, which checking them has already paid for.
+        cap: The longest extrapolation allowed.
+        slowness: The longest one lately called for, which estimates 1 / (1 − the slowest rate of EM).
     """
 
     ahead: Update
@@ -39,6 +41,7 @@ class Squarem(Algorithm):
         one = jnp.ones_like(state.energy)
         return state.replace(memory=_Memory(unknown, 4 * one, one))
 
+    @compiled()
     def step(self, model: Model, state: State, rows: Any) -> State:
         start, memory = state.params, state.memory
         fresh = state.passes == 0
@@ -61,7 +64,8 @@ class Squarem(Algorithm):
 
         point = select(fresh, start, memory.ahead.params)
         carry = (point, memory.ahead, memory.ahead, memory.ahead, memory.cap, memory.cap, point)
-        carry = lax.fori_loop(jnp.where(any_lane(fresh), 0, 1), 4, visit, carry)
+        primes = any_lane(fresh)
+        carry = lax.fori_loop(0, 4, lambda i, c: lax.cond((i > 0) | primes, visit, lambda _, c: c, i, c), carry)
         _, first, second, last, alpha, length, landed = carry
 
         accepted = last.energy <= second.energy + second.noise / 2

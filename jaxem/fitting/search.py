@@ -28,8 +28,10 @@ class _Best(Node):
 
 
 class _Search(Node):
-    """Attributes:
-    failures: Repairs since the last one that helped.
+    """A search under way.
+
+    Attributes:
+        failures: Repairs since the last one that helped.
     """
 
     best: _Best
@@ -47,7 +49,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
     most = starts + (_MOST_REPAIRS + k if k > 1 else 0)
     keys = jax.random.split(key, most + 1)
     sample = first_sample(model, rows, keys[most])
-    race = plan if size is None else Plan(Squarem(), 0.3 / size, 30)
+    race = plan if size is None else plan.replace(algorithm=Squarem(), tol=0.3 / size, max_steps=30, stop="gain")
 
     def try_one(state: _Search) -> tuple[_Best, Array]:
         best, sample, space, key = state.best, state.sample, state.space, keys[state.attempt]
@@ -63,7 +65,8 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
         if size is not None:
             params = select(state.attempt == starts, best.result.params, params)
         margin = (0.02 if size is None else 0.5) / sample.count
-        run = drive(model, sample, params, key, race, jnp.where(best.result.flaw == 0, best.energy - margin, jnp.inf))
+        comparable = (best.result.flaw == 0) & race.algorithm.monotone & race.algorithm.tight
+        run = drive(model, sample, params, key, race, jnp.where(comparable, best.energy - margin, jnp.inf))
         result, energy = finish(model, sample, conclude(model, sample, run))
         logits = model.unit_logits(result.params, sample)
         flaw = flaws(model, model.units(sample), logits, run.state.floored)

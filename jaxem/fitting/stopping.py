@@ -55,10 +55,10 @@ class Progress(Node):
         return cls(jnp.int32(0), state.energy, state.energy, state.energy, jnp.int32(0))
 
     def after(self, state: State, under_tol: Array, steps: Array) -> "Progress":
-        fell = state.energy < self.energy - 2 * state.noise
-        moved = fell | (state.gain < self.least) | (state.gain > self.most)
+        fell = (state.energy < self.energy - 2 * state.noise) | jnp.isinf(state.gain)  # or it is too soon to judge
+        moved = fell | state.stalled | (state.gain < self.least) | (state.gain > self.most)
         return Progress(
-            streak=jnp.where(under_tol, self.streak + 1, 0),
+            streak=jnp.where(under_tol & ~jnp.asarray(state.stalled), self.streak + 1, 0),
             energy=jnp.where(fell, state.energy, self.energy),
             least=jnp.where(fell, state.gain, jnp.minimum(self.least, state.gain)),
             most=jnp.where(fell, state.gain, jnp.maximum(self.most, state.gain)),
