@@ -1,0 +1,311 @@
+"""Hidden Markov models: the component at each time step depends on the one before."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem.core.data import Data, as_arrays
+from jaxem.core.family import Faults, Values, as_floats, check_names
+from jaxem.core.latent import ComponentModel, Terms, Units, positive_integer
+from jaxem.core.model import Statistics, Update
+from jaxem.core.pytree import Params, Tree, cast, epsilon, float_type
+from jaxem.core.rows import Rows, Tile, across
+from jaxem.models.hmm import sequences, starts
+from jaxem.models.hmm.chain import NAMES, Chain, ChainParams, read_prior, read_table
+from jaxem.models.hmm.layout import sequences_per_tile
+from jaxem.models.hmm.passes import Pass, Paths, expected_chain
+from jaxem.models.hmm.recursions import IMPOSSIBLE
+from jaxem.models.hmm.sequences import Length, Sequences, flatten, length_of, present, unflatten
+
+
+class HMMParams(Params):
+    mixing: Any
+    components: Any
+
+    value_names = ("initial", "transition", "components")
+
+    @property
+    def initial(self) -> Array:
+        """(k,) probabilities of the first state."""
+        return self.mixing.initial
+
+    @property
+    def transition(self) -> Array:
+        """(k, k) probabilities of moving from the row's state to the column's."""
+        return self.mixing.transition
+
+
+class HMM(ComponentModel):
+    """A hidden Markov model with k states, whose EM is Baum-Welch (Baum, Petrie, Soules and Weiss, 1970).
+
+        p(x, z) = initial[z_0] · Π_t transition[z_t−1, z_t] · Π_t p(x_t | component z_t)
+
+    A row of the data is a sequence: x is (n, t, d), and (t, d) or (t,) is one sequence. The values are
+    `initial` (k,), `transition` (k, k) and `components`.
+
+    Attributes:
+        family: The emissions.
+        prior: A `priors.Dirichlet` on `initial` and on each row of `transition`, or a dict of them by name.
+        fixed: Values to hold, by name. NaN entries stay free, and share what the fixed ones leave.
+        num_active: Only this many of the states take part. It is traced, so one compiled fit serves every
+            smaller k.
+    """
+
+    _: dataclasses.KW_ONLY
+    prior: Any = None
+    fixed: Mapping[str, Any] | None = None
+    num_active: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prior is not None:
+            self._set(prior=read_prior(self.prior, self.k))
+        if self.fixed is not None:
+            check_names(self.fixed, HMMParams.value_names, "fixed in HMM", complete=False)
+            self._set(fixed=jax.tree.map(as_floats, as_arrays(dict(self.fixed), "fixed")))
+            read_table(self.fixed, self.k, "fixed", partial=True)
+
+    @property
+    def active(self) -> Array:
+        return super().active if self.num_active is None else jnp.arange(self.k) < self.num_active
+
+    @property
+    def chain(self) -> Chain:
+        fixed = self.fixed or {}
+        held = read_table(fixed, self.k, "fixed", partial=True) if set(fixed) & set(NAMES) else None
+        return Chain(self.active, held, self.prior or {})
+
+    # Data.
+
+    def read(self, data: Any) -> Data:
+        return super().read(sequences.stack_ragged(data))
+
+    def observe(self, data: Data, dtype: Any) -> Data:
+        return sequences.observe(self.family, self.k, data, dtype)
+
+    def row_faults(self, data: Data) -> Faults:
+        return sequences.faults(self.family, self.k, data)
+
+    def width(self, data: Data) -> int:
+        return length_of(data.x) * (4 * self.k + self.family.width(jax.tree.map(lambda x: x[0], data.x), self.k))
+
+    def log_base(self, tile: Tile) -> Array | None:
+        x = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -2).reshape(*leaf.shape[1:-1], -1), tile.x)
+        if (base := self.family.log_base(x)) is None:
+            return None
+        base = base.reshape(-1, len(tile.weights))
+        return jnp.where(jnp.arange(len(base))[:, None] < tile.lengths, base, 0).sum(0)
+
+    def prepare(self, data: Data, dtype: Any, axis_name: Any = None, most: int | None = None) -> Sequences:
+        data = self.observe(data, dtype)
+        most = most or min(len(data.lengths), sequences_per_tile(length_of(data.x), self.k))
+        rows = super().prepare(data, dtype, axis_name, most)
+        weights, lengths = rows.tiles.weights, rows.tiles.lengths.astype(dtype)
+        count, steps = across(lax.psum, (jnp.where(weights > 0, lengths, 0).sum(), jnp.sum(weights * lengths)), axis_name)
+        return Sequences(**vars(rows.replace(count=count)), steps=steps)
+
+    def check_q(self, q: Tree, rows: Any) -> Paths:
+        n, length, k = rows.size, rows.length, self.k
+        expected = {"marginals": (n, length, k), "pairs": (n, length - 1, k, k)}
+        parts = {name: q.get(name) if isinstance(q, Mapping) else getattr(q, name, None) for name in expected}
+        if (found := {name: None if part is None else jnp.shape(part) for name, part in parts.items()}) != expected:
+            raise ValueError(f"An HMM's q must have the parts {expected}, as from e_step, but has {found}.")
+        return cast(Paths(**parts), rows.dtype)
+
+    # Passes.
+
+    def log_shares(self, params: HMMParams) -> Array:
+        """The shares one step after all states were equally likely."""
+        reached = jnp.where(self.active[:, None], jnp.exp(self.chain.log_probs(params.mixing)[1:]), 0).sum(0)
+        return jnp.where(self.active, jnp.log(jnp.maximum(reached / reached.sum(), 1e-30)), -jnp.inf)
+
+    def statistics(self, params: Tree, rows: Any, about: Tree = None) -> Statistics:
+        chain = self._log_probs(params, rows)
+
+        def visit(tile: Tile) -> tuple[Array, Array, Tree]:
+            work = Pass(self, rows, tile)
+            marginals, counts, log_likelihood = work.expect(params, chain)
+            return log_likelihood, counts, work.statistics(params if about is None else about, marginals)
+
+        def of_kernel(kernels: Any, fast: bool) -> tuple[Array, Array]:
+            return fast * rows.base, jnp.sum(stats["count"] * kernels[0].noise())
+
+        log_likelihood, counts, stats = rows.sum(visit)
+        base, noise = self.with_kernels([params], rows, of_kernel)
+        noise += epsilon(rows.dtype) * (jnp.abs(log_likelihood) + 2 * rows.steps)
+        if rows.windows:
+            counts = counts.at[0].set(0)
+        if rows.pseudo_count is not None:
+            counts += rows.pseudo_count
+        return Statistics(rows.total, log_likelihood + base + self._smoothing(params, rows), noise, counts, stats)
+
+    def maximize(self, about: HMMParams, stats: Statistics) -> Update:
+        count = stats.components["count"]
+        estimate = self.family.maximize(about.components, stats.components)
+        return Update(
+            params=self.constrain(HMMParams(self.chain.maximize(about.mixing, stats.mixing), estimate.params)),
+            energy=-(stats.log_likelihood + self.log_prior(about)) / stats.weight,
+            noise=stats.noise / stats.weight,
+            shares=count / count.sum(),
+            floored=jnp.broadcast_to(estimate.floored, count.shape).astype(jnp.int32),
+            rough=jnp.asarray(estimate.rough),
+        )
+
+    def expected_log_joint(self, params: Tree, rows: Any, at: Tree) -> Array:
+        chain, old_chain = self._log_probs(params, rows), self._log_probs(at, rows)
+
+        def visit(tile: Tile) -> Array:
+            work = Pass(self, rows, tile)
+            marginals, counts, _ = work.expect(at, old_chain)
+            return expected_chain(counts, chain) + work.expected_emissions(params, marginals).sum()
+
+        return rows.sum(visit) + self._smoothing(params, rows)
+
+    def log_likelihood(self, params: Tree, rows: Any) -> Array:
+        return super().log_likelihood(params, rows) + self._smoothing(params, rows)
+
+    def log_prob(self, params: Tree, rows: Any) -> Array:
+        chain = self._log_probs(params, rows)
+        return rows.map(lambda tile: Pass(self, rows, tile).smooth(params, chain, precise=True)[1])
+
+    def posterior(self, params: Tree, rows: Any) -> Paths:
+        chain = self._log_probs(params, rows)
+        return rows.map(lambda tile: Pass(self, rows, tile).posterior(params, chain))
+
+    def predict(self, params: Tree, rows: Any) -> Array:
+        chain = self._log_probs(params, rows)
+        return rows.map(lambda tile: Pass(self, rows, tile).viterbi(params, chain))
+
+    def terms(self, params: HMMParams, rows: Any) -> Terms:
+        chain = self._log_probs(params, rows)
+        sums = rows.sum(lambda tile: Pass(self, rows, tile).terms(params, chain))
+        return jax.tree.map(lambda term: term / rows.total, sums.replace(prior=-self.log_prior(params)))
+
+    def _log_probs(self, params: HMMParams, rows: Sequences) -> Array:
+        table = self.chain.log_probs(params.mixing)
+        if not rows.windows:
+            return table
+        return table.at[0].set(jax.nn.log_softmax(jnp.where(self.active, 0, IMPOSSIBLE).astype(table.dtype)))
+
+    def _smoothing(self, params: HMMParams, rows: Sequences) -> Array | float:
+        """What a sample's pseudo-counts add to its log-likelihood, so that EM on it stays monotone."""
+        if rows.pseudo_count is None:
+            return 0.0
+        return rows.pseudo_count * jnp.where(self.chain.free, self.chain.log_probs(params.mixing), 0).sum()
+
+    # Starts and the search.
+
+    def units(self, rows: Rows) -> Units:
+        return starts.units(rows.data())
+
+    def blank(self, rows: Rows, key: Array) -> HMMParams:
+        units, mixing = self.units(rows), ChainParams(jnp.zeros((self.k + 1, self.k), rows.dtype))
+        return self.constrain(HMMParams(mixing, self.family.blank(units.x, units.weights, self.k, key)))
+
+    def from_partition(self, rows: Any, q: Array, key: Array) -> HMMParams:
+        data, (order_key, chain_key) = rows.data(), jax.random.split(key)
+        q, weights = q.reshape(self.k, rows.size, -1), self.units(rows).weights.reshape(rows.size, -1)
+        if "transition" in (self.fixed or {}) and data.labels is None:
+            one_way = jnp.all(jnp.tril(self.fixed["transition"], -1) == 0)  # type: ignore[index]
+            q = jnp.where(one_way, starts.in_order(q, weights, data.lengths, self.active, order_key), q)
+        params = self.m_step(self.blank(rows, key), rows.given(Paths(jnp.moveaxis(q, 0, -1), None))).params
+        return self.constrain(params.replace(mixing=starts.start_chain(q, weights, self.active, chain_key)))
+
+    def unit_logits(self, params: Tree, rows: Any) -> Array:
+        chain = self._log_probs(params, rows)
+
+        def visit(tile: Tile) -> tuple[Array, Array]:
+            work = Pass(self, rows, tile)
+            logits, peak = work.emissions(params, precise=True)
+            marginals = work.smooth(params, chain, precise=True)[0].marginals
+            return work.layout.join(logits + peak[:, None]), work.layout.join(marginals)
+
+        logits, marginals = rows.map(visit)
+        weights = self.units(rows).weights.reshape(rows.size, -1)
+        return flatten(logits + jnp.log(starts.in_context(marginals, jnp.exp(chain[1:]), weights))).T
+
+    def subsample(self, params: Tree, rows: Any, size: int, key: Array) -> Sequences:
+        """Windows; or whole sequences, if they are short or fixed transitions may tie the states to the time."""
+        units, data = self.units(rows), rows.data()
+        if params is None:
+            interest = starts.interest_of_points(self.family.points(units.x), units.weights, rows)
+        else:
+            interest = starts.interest_of_logits(self.unit_logits(params, rows), units.weights, rows)
+        windows = rows.length > 2 * starts.WINDOW and "transition" not in (self.fixed or {})
+        window = starts.WINDOW if windows else rows.length
+        # Neighbouring steps tell less than independent rows do, so the sample is larger.
+        count = max(16, math.ceil(4 * size / window))
+        sample = self.prepare(starts.draw_windows(data, interest, window, count, key, rows.axis_name), rows.dtype)
+        least = jnp.min(jnp.where(sample.tiles.weights > 0, sample.tiles.weights, jnp.inf))
+        return sample.replace(pseudo_count=0.1 * least, windows=windows)
+
+    # Parameters.
+
+    def params(self, **values: Any) -> HMMParams:
+        """Parameters from `initial` (k,), `transition` (k, k) and `components`, a dict of the family's values."""
+        check_names(values, HMMParams.value_names, "HMM.params")
+        mixing = ChainParams.of(read_table(values, self.k, "HMM.params"))
+        params = HMMParams(mixing, self.family.params(values["components"], self.k))
+        return self.constrain(cast(params, float_type(params.components)))
+
+    def values(self, params: HMMParams, stored: bool = False) -> Values:
+        read = self.family.stored_values if stored else self.family.values
+        return {"initial": params.initial, "transition": params.transition, "components": read(params.components)}
+
+    def constrain(self, params: HMMParams) -> HMMParams:
+        components = self.family.constrain(params.components, self.k)
+        if "components" in (self.fixed or {}):
+            held = self.family.params(self.fixed["components"], self.k)  # type: ignore[index]
+            components = jax.tree.map(lambda free, pin: pin.astype(free.dtype), components, held)
+        return HMMParams(self.chain.constrain(params.mixing), components)
+
+    def log_prior(self, params: HMMParams) -> Array:
+        components = jnp.where(self.active, self.family.log_prior(params.components), 0).sum()
+        return (components + self.chain.log_prior(params.mixing)).astype(float_type(params))
+
+    def num_params(self, params: HMMParams) -> Array:
+        held = "components" in (self.fixed or {})
+        return self.chain.num_params() + (0 if held else self.family.num_params(params.components))
+
+    def take(self, params: HMMParams, index: Array) -> HMMParams:
+        return HMMParams(params.mixing.take(index), self.family.take(params.components, index))
+
+    def squared_length(self, about: HMMParams, change: HMMParams, shares: Array) -> Array:
+        """For one time step."""
+        visits = jnp.concatenate([jnp.zeros_like(shares[:1]), shares])
+        mixing = self.chain.squared_length(about.mixing, change.mixing, visits)
+        return mixing + self.family.squared_length(about.components, change.components, shares)
+
+    # Drawing.
+
+    def read_given(self, given: Any) -> Tree:
+        if given is None:
+            raise ValueError("To sample from an HMM, pass given= the length, or the (n, t, ...) covariates or trials.")
+        if isinstance(given, numbers.Number) or getattr(given, "ndim", None) == 0:
+            return Length(positive_integer(given, "The length"))
+        return as_arrays(given, "given")
+
+    def given(self, data: Data) -> Tree:
+        """What `sample` must be given to draw data of this shape."""
+        given = self.family.given(flatten(data.x))
+        return Length(length_of(data.x)) if given is None else unflatten(given, *present(data).shape)
+
+    def sample(self, params: HMMParams, n: int, key: Array, given: Tree) -> tuple[Tree, Array]:
+        if isinstance(given, Length):
+            length, given = given.steps, None
+        else:
+            if n == 1 and all(leaf.ndim == 1 or len(leaf) > 1 for leaf in jax.tree.leaves(given)):
+                given = jax.tree.map(lambda leaf: leaf[None], given)
+            if any(leaf.ndim < 2 or len(leaf) != n for leaf in jax.tree.leaves(given)):
+                shapes = jax.tree.map(jnp.shape, given)
+                raise ValueError(f"given must be a length, or have shape (n, t, ...) with n = {n}, not {shapes}.")
+            length, given = length_of(given), flatten(given)
+        which, what = jax.random.split(key)
+        z = self.chain.sample(params.mixing, n, length, which)
+        return unflatten(self.family.sample(params.components, z.reshape(-1), what, given), n, length), z

@@ -1,0 +1,173 @@
+"""The work on one tile of sequences: emissions by the family's kernels, then a recursion, then sums."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import xlogy
+
+from jaxem.core.kernel import Kernel, Stats
+from jaxem.core.latent import ComponentModel, Terms
+from jaxem.core.pytree import Node, Tree
+from jaxem.core.rows import Tile, tile_size
+from jaxem.models.hmm.chain import stack
+from jaxem.models.hmm.layout import Layout
+from jaxem.models.hmm.recursions import IMPOSSIBLE, Smoothed, Trellis, look_back, smooth, smooth_in_logs, viterbi
+from jaxem.models.hmm.sequences import Sequences, log_factors
+
+_FEW_STEPS = 512  # compiling the scaled recursion would cost more than it saves
+
+
+class Paths(Node):
+    """A Markov distribution over each sequence's states. Past the end of a sequence its entries do not count.
+
+    Attributes:
+        marginals: (n, t, k) q(z_t).
+        pairs: (n, t − 1, k, k) q(z_t, z_t+1).
+    """
+
+    marginals: Any
+    pairs: Any
+
+
+class Pass:
+    """A tile of `rows`, laid out for the recursions.
+
+    Attributes:
+        real: (steps, lanes) which steps are not padding.
+        weights: (steps, lanes).
+    """
+
+    def __init__(self, model: ComponentModel, rows: Sequences, tile: Tile) -> None:
+        self.model, self.rows, self.tile = model, rows, tile
+        n, length = len(tile.weights), rows.length
+        self.scaled = not (rows.few and n * length <= _FEW_STEPS)
+        width = model.family.width(jax.tree.map(lambda leaf: leaf[..., 0], tile.x), model.k)
+        self.layout = layout = Layout.of(n, length, tile_size(width), self.scaled)
+        self.x, self.labels = jax.tree.map(layout.to_blocks, (tile.x, tile.labels))
+        lengths, weights = layout.to_lanes(tile.lengths), layout.to_lanes(tile.weights)
+        self.real = layout.time < lengths
+        self.weights = jnp.where(self.real, weights, 0)
+        self.onward = jnp.where(layout.time + 1 < lengths, weights, 0)
+
+    def emissions(self, params: Tree, precise: bool) -> tuple[Array, Array]:
+        """(steps, k, lanes) log p(x_t | z_t) less its (steps, lanes) largest value, and that. Both are 0 in padding.
+
+        Unless `precise`, a fast kernel leaves out the family's `log_base`.
+        """
+
+        def run(kernels: list[Kernel], fast: bool) -> tuple[Array, Array]:
+            def visit(block: Tree) -> tuple[Array, Array]:
+                x, labels, real = block
+                logits = self._log_densities(kernels[0], x, labels, fast and precise)
+                peak = lax.stop_gradient(logits.max(0))
+                logits = jnp.maximum(logits - jnp.where(jnp.isneginf(peak), 0, peak), IMPOSSIBLE)
+                return self.layout.unflatten(jnp.where(real, logits, 0)), jnp.where(real, peak, 0)
+
+            return self._map(visit, (self.x, self.labels, self._blocks(self.real)))
+
+        logits, peak = self.model.with_kernels([params], self.rows, run, precise)
+        return logits.reshape(-1, *logits.shape[2:]), peak.reshape(self.real.shape)
+
+    def smooth(self, params: Tree, chain: Array, precise: bool = False) -> tuple[Smoothed, Array]:
+        """Forward-backward for a table of log probabilities, and each sequence's log-likelihood."""
+        emission, peak = self.emissions(params, precise)
+        trellis = Trellis(chain[0], chain[1:], emission, self.onward)
+        smoothed = (smooth if self.scaled else smooth_in_logs)(trellis, self.layout)
+        evidence = jnp.where(smoothed.evidence > IMPOSSIBLE / 2, smoothed.evidence + peak, -jnp.inf)
+        return smoothed, self.layout.total(jnp.where(self.real, evidence, 0))
+
+    def viterbi(self, params: Tree, chain: Array) -> Array:
+        trellis = Trellis(chain[0], chain[1:], self.emissions(params, False)[0], self.onward)
+        return viterbi(trellis, self.layout, self.tile.lengths)
+
+    def posterior(self, params: Tree, chain: Array) -> Paths:
+        smoothed = self.smooth(params, chain)[0]
+        marginals = self.layout.join(jnp.where(self.real[:, None], smoothed.marginals, 0))
+        back = look_back(self.layout.join(smoothed.filtered)[:-1].swapaxes(0, 1), chain[1:])[0]
+        return Paths(marginals, jnp.moveaxis(back, 2, 0) * marginals[1:, None])
+
+    def expect(self, params: Tree, chain: Array) -> tuple[Array, Array, Array]:
+        """The (steps, k, lanes) marginals, the table of weighted counts, and the weighted log-likelihood.
+
+        They are those of the tile's q, if it has one, and else of the posterior.
+        """
+        weights = self.tile.weights
+        if self.tile.q is None:
+            smoothed, log_prob = self.smooth(params, chain)
+            first = jnp.sum(smoothed.marginals[0, :, : len(weights)] * weights, -1)
+            return smoothed.marginals, stack(first, smoothed.moves), jnp.sum(weights * log_prob)
+        q = self._given()
+        counts = jnp.zeros_like(weights, shape=chain.shape)
+        if q.pairs is not None:  # a partition to start from has none
+            counts = stack(jnp.sum(q.marginals[0] * weights, -1), jnp.sum(q.pairs * weights, (0, -1)))
+        return self.layout.split(q.marginals), counts, jnp.zeros_like(weights, shape=())
+
+    def statistics(self, about: Tree, marginals: Array) -> Stats:
+        """The family's statistics."""
+
+        def run(kernels: list[Kernel], fast: bool) -> Stats:
+            kernel = kernels[0]
+            return kernel.statistics(self._sum(lambda x, _, q: kernel.sums(kernel.view(x), q), marginals))
+
+        return self.model.with_kernels([about], self.rows, run)
+
+    def expected_emissions(self, params: Tree, marginals: Array) -> Array:
+        """(k,) weighted totals of q · log p(x_t | z_t)."""
+        kernel = self.model.family.kernel(params.components)
+
+        def visit(x: Tree, labels: Array | None, q: Array) -> Array:
+            logits = self._log_densities(kernel, x, labels, False)
+            return jnp.sum(q * jnp.where(q > 0, logits, jnp.where(jnp.isfinite(logits), logits, 0)), 1)
+
+        return self._sum(visit, marginals)
+
+    def terms(self, params: Tree, chain: Array) -> Terms:
+        """Weighted totals of the parts of F. The entropy is H(z_0) + Σ H(z_t+1 | z_t)."""
+        marginals, counts, _ = self.expect(params, chain)
+        q, weights = self._given(), self.tile.weights
+        leaving = q.pairs.sum(2, keepdims=True)
+        conditional = jnp.where(q.pairs > 0, q.pairs / jnp.where(leaving > 0, leaving, 1), 1)
+        first = xlogy(q.marginals[0], jnp.where(q.marginals[0] > 0, q.marginals[0], 1))
+        entropy = -jnp.sum(weights * (first.sum(0) + xlogy(q.pairs, conditional).sum((0, 1, 2))))
+        components = -self.expected_emissions(params, marginals)
+        return Terms(-expected_chain(counts, chain), components, entropy, jnp.zeros_like(entropy))
+
+    def _given(self) -> Paths:
+        """The tile's q, with zeros wherever it does not count."""
+        q, tile = self.tile.q, self.tile
+        counts = (jnp.arange(self.layout.length)[:, None] < tile.lengths) & (tile.weights > 0)
+        pairs = None if q.pairs is None else jnp.where(counts[1:, None, None], q.pairs, 0)
+        return Paths(jnp.where(counts[:, None], q.marginals, 0), pairs)
+
+    def _log_densities(self, kernel: Kernel, x: Tree, labels: Array | None, with_base: bool) -> Array:
+        """(k, t) for one block."""
+        logits = kernel.log_prob(kernel.view(x))
+        if with_base and (base := self.model.family.log_base(x)) is not None:
+            logits += base
+        if labels is not None:
+            logits += log_factors(labels, self.model.k, logits.dtype)
+        return jnp.where(self.model.active[:, None], logits, -jnp.inf)
+
+    def _blocks(self, array: Array) -> Array:
+        return array.reshape(self.layout.blocks, -1)
+
+    def _map(self, function: Any, blocks: Tree) -> Tree:
+        return lax.map(jax.checkpoint(function, prevent_cse=False), blocks)
+
+    def _sum(self, function: Any, marginals: Array) -> Tree:
+        """The sum over blocks of `function(x, labels, weighted marginals)`."""
+
+        def visit(block: Tree) -> Tree:
+            x, labels, marginals, weights = block
+            return function(x, labels, self.layout.flatten(marginals) * weights)
+
+        marginals = marginals.reshape(self.layout.blocks, -1, *marginals.shape[1:])
+        parts = self._map(visit, (self.x, self.labels, marginals, self._blocks(self.weights)))
+        return jax.tree.map(lambda part: part.sum(0), parts)
+
+
+def expected_chain(counts: Array, chain: Array) -> Array:
+    """Σ counts · log probabilities, which is −∞ if something impossible was counted."""
+    return jnp.sum(jnp.where(chain > IMPOSSIBLE / 2, counts * chain, jnp.where(counts > 0, -jnp.inf, 0)))

@@ -1,0 +1,177 @@
+"""Data whose rows are sequences: their shapes, padding and faults."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxem.core.control import is_concrete
+from jaxem.core.data import Data, num_rows, pad
+from jaxem.core.family import Family, Faults
+from jaxem.core.pytree import Node, Tree, static
+from jaxem.core.rows import Rows
+
+
+class Sequences(Rows):
+    """Rows that are sequences. `total` is their weight, and `count` the number of their time steps.
+
+    Attributes:
+        steps: The weighted number of time steps, over all shards.
+        pseudo_count: For a sample: added to the count of every transition, as the rest of the data may hold it.
+        windows: The rows are cut from the midst of longer sequences, so any state may come first.
+    """
+
+    steps: Any = None
+    pseudo_count: Any = None
+    windows: bool = static(default=False)
+
+    @property
+    def observations(self) -> Array:
+        return jnp.maximum(self.steps, self.count)
+
+    @property
+    def length(self) -> int:
+        return jax.tree.leaves(self.tiles.x)[0].shape[1]
+
+
+class Length(Node):
+    """The length of the sequences to draw, which must be known before compiling."""
+
+    steps: int = static()
+
+
+def length_of(x: Tree) -> int:
+    return jax.tree.leaves(x)[0].shape[1]
+
+
+def flatten(x: Tree) -> Tree:
+    """(n * t, ...) from (n, t, ...)."""
+    return jax.tree.map(lambda leaf: leaf.reshape(len(leaf) * leaf.shape[1], *leaf.shape[2:]), x)
+
+
+def unflatten(x: Tree, n: int, length: int) -> Tree:
+    """The inverse of `flatten`."""
+    return jax.tree.map(lambda leaf: leaf.reshape(n, length, *leaf.shape[1:]), x)
+
+
+def present(data: Data) -> Array:
+    """(n, t) which steps are real."""
+    return jnp.arange(length_of(data.x)) < data.lengths[:, None]
+
+
+def stack_ragged(data: Any) -> Any:
+    """A list of sequences of unequal length as padded `Data`. Anything else stays as it is."""
+    if not isinstance(data, list) or not data or not hasattr(data[0], "__len__") or len({*map(len, data)}) == 1:
+        return data
+    return pad(data)
+
+
+def observe(family: Family, k: int, data: Data, dtype: Any) -> Data:
+    """`Data` with x (n, t, ...), int32 lengths, and padded steps that copy the first step."""
+    if data.gate is not None:
+        raise ValueError("An HMM has no gate. Put covariates in the emissions, with a regression as the family.")
+    num_rows(Data(data.x))
+    if not _is_batch(data):
+        data = _as_batch(data)
+    shapes = {leaf.shape[:2] for leaf in jax.tree.leaves(data.x)}
+    if len(shapes) > 1 or len(shape := next(iter(shapes))) < 2:
+        raise ValueError(f"Every part of x must begin with the same axes (sequences, steps), but they are {shapes}.")
+    n, length = shape
+    if 0 in shape:
+        raise ValueError(f"The data are empty: they have {n} sequences of {length} steps.")
+    if data.weights is not None and data.weights.shape == shape and data.lengths is None:
+        data = _from_step_weights(data)
+    num_rows(data)
+    if data.labels is not None and data.labels.shape not in (shape, (*shape, k)):
+        raise ValueError(f"labels must have shape (n, t) = {shape} or (n, t, {k}), but have {data.labels.shape}.")
+    if data.lengths is None:
+        data = data.replace(lengths=jnp.full(n, length, jnp.int32))
+    else:
+        data = _fill_padding(data)
+    return data.replace(x=unflatten(family.observe(flatten(data.x), dtype), n, length))
+
+
+def faults(family: Family, k: int, data: Data) -> Faults:
+    """The bad sequences of data that `observe` returned."""
+    n, length = len(data.lengths), length_of(data.x)
+    by_step = family.faults(flatten(data.x))
+    if data.labels is not None:
+        by_step |= _label_faults(flatten(data.labels), k)
+    found = {
+        f"has a length that is not a whole number from 1 to {length}, or step weights that are not one number "
+        "followed by zeros": (data.lengths < 1) | (data.lengths > length)
+    }
+    for cause, mask in by_step.items():
+        mask = mask.reshape(n, length)
+        if is_concrete((mask, data.weights)):
+            counted = np.asarray(mask) & (True if data.weights is None else np.asarray(data.weights != 0)[:, None])
+            cause = f"(a sequence), at step {counted.argmax() % length}, {cause}"
+        found[cause] = mask.any(1)
+    return found
+
+
+def _is_batch(data: Data) -> bool:
+    """Whether x is many sequences. Lengths tell an (n, t) batch from one (t, d) sequence."""
+
+    def has_three_axes(x: Tree) -> bool:
+        if isinstance(x, Mapping):
+            return any(map(has_three_axes, x.values()))
+        return has_three_axes(x[0]) if isinstance(x, tuple) else jax.tree.leaves(x)[0].ndim >= 3
+
+    leaves = jax.tree.leaves(data.x)
+    if all(leaf.ndim >= 2 for leaf in leaves):
+        by_lengths = data.lengths is not None and data.lengths.shape == leaves[0].shape[:1]
+        if by_lengths or (data.weights is not None and data.weights.shape == leaves[0].shape[:2]):
+            return True
+    return has_three_axes(data.x)
+
+
+def _as_batch(data: Data) -> Data:
+    if data.lengths is not None and data.lengths.size != 1:
+        raise ValueError(
+            f"x is one sequence, but there are {data.lengths.size} lengths. Sequences go on a first axis, (n, t, d), "
+            "and not end to end: pass a list of them, or jaxem.pad(sequences)."
+        )
+    batch = jax.tree.map(lambda leaf: leaf[None], data)
+    return batch.replace(
+        **{name: v.reshape(1) for name in ("weights", "lengths") if (v := vars(data)[name]) is not None and v.size == 1}
+    )
+
+
+def _from_step_weights(data: Data) -> Data:
+    """Read the weights that `pad` makes: the sequence's weight at each real step, then zeros."""
+    weights = data.weights[:, 0]
+    lengths = jnp.sum(data.weights != 0, 1)
+    expected = jnp.where(jnp.arange(data.weights.shape[1]) < lengths[:, None], weights[:, None], 0)
+    regular = jnp.all(data.weights == expected, 1)
+    return data.replace(weights=jnp.where(regular, weights, 1), lengths=jnp.where(regular, lengths, 0))
+
+
+def _fill_padding(data: Data) -> Data:
+    if data.lengths.ndim != 1:
+        raise ValueError(f"lengths must have shape (n,), but have shape {data.lengths.shape}.")
+    whole = data.lengths.astype(jnp.int32)
+    data = data.replace(lengths=jnp.where(whole.astype(data.lengths.dtype) == data.lengths, whole, 0))
+    real = present(data)
+
+    def fill(leaf: Array) -> Array:
+        return jnp.where(jnp.expand_dims(real, range(2, leaf.ndim)), leaf, leaf[:, :1])
+
+    return data.replace(x=jax.tree.map(fill, data.x), labels=jax.tree.map(fill, data.labels))
+
+
+def _label_faults(labels: Array, k: int) -> Faults:
+    if labels.ndim == 1:
+        return {f"has a label that is not -1 or a state from 0 to {k - 1}": ~jnp.isin(labels, jnp.arange(-1, k))}
+    usable = jnp.all(jnp.isfinite(labels) & (labels >= 0), 1) & jnp.any(labels > 0, 1)
+    return {"has label factors that are negative, not finite or all 0": ~usable}
+
+
+def log_factors(labels: Array, k: int, dtype: Any) -> Array:
+    """(k, t) logs of the factors that a block's labels put on p(x, z)."""
+    if labels.ndim == 2:
+        return jnp.log(labels.astype(dtype))
+    return jnp.where((labels < 0) | (labels == jnp.arange(k)[:, None]), 0, -jnp.inf).astype(dtype)
