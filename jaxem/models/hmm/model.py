@@ -93,7 +93,8 @@ class HMM(ComponentModel):
         return sequences.faults(self.family, self.k, data)
 
     def width(self, data: Data) -> int:
-        return length_of(data.x) * (4 * self.k + self.family.width(jax.tree.map(lambda x: x[0], data.x), self.k))
+        step = jax.tree.map(lambda leaf: jnp.zeros((1, *leaf.shape[2:]), leaf.dtype), data.x)
+        return length_of(data.x) * (4 * self.k + self.family.width(step, self.k))
 
     def log_base(self, tile: Tile) -> Array | None:
         x = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -2).reshape(*leaf.shape[1:-1], -1), tile.x)
@@ -107,7 +108,9 @@ class HMM(ComponentModel):
         most = most or min(len(data.lengths), sequences_per_tile(length_of(data.x), self.k))
         rows = super().prepare(data, dtype, axis_name, most)
         weights, lengths = rows.tiles.weights, rows.tiles.lengths.astype(dtype)
-        count, steps = across(lax.psum, (jnp.where(weights > 0, lengths, 0).sum(), jnp.sum(weights * lengths)), axis_name)
+        count, steps = across(
+            lax.psum, (jnp.where(weights > 0, lengths, 0).sum(), jnp.sum(weights * lengths)), axis_name
+        )
         return Sequences(**vars(rows.replace(count=count)), steps=steps)
 
     def check_q(self, q: Tree, rows: Any) -> Paths:
