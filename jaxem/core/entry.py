@@ -1,5 +1,6 @@
 """The way from a user's arguments into compiled code, and from bad values to an error."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
@@ -9,9 +10,11 @@ import numpy as np
 from jax import Array
 
 from jaxem.core.control import compiled, is_concrete
-from jaxem.core.data import Data
+from jaxem.core.data import Data, num_rows
+from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
-from jaxem.core.pytree import Tree, cast, float_type
+from jaxem.core.pytree import Params, Tree, cast, float_type
+from jaxem.core.shards import Layout, join, layout_of, on_shards, part
 
 T = TypeVar("T")
 
@@ -28,6 +31,9 @@ def read(model: Model, data: Any) -> Data:
 def enter(model: Model, params: Tree, data: Data, axis_name: Any = None) -> tuple[Tree, Any]:
     """`(params, rows)` in one float type, checked against each other, with fixed values written in."""
     dtype = float_type(params, data.x)
+    if data.weights is not None and jnp.issubdtype(data.weights.dtype, jnp.floating):
+        # Another row stands in for one of weight 0, and must not lend it a gradient.
+        data = data.replace(weights=jnp.where(data.weights == 0, 0, data.weights))
     rows = model.prepare(data, dtype, axis_name)
     if params is None:
         return None, rows
@@ -35,30 +41,82 @@ def enter(model: Model, params: Tree, data: Data, axis_name: Any = None) -> tupl
     return model.constrain(cast(params, dtype)), rows
 
 
-def call(function: Callable[..., T], model: Model, params: Tree, data: Any, *args: Any) -> T:
-    """`function(model, params, rows, *args)`, compiled. Concrete data that are bad raise `ValueError`."""
+def over_rows(function: Callable[..., T], layout: Layout | None, model: Model, data: Data, *args: Any) -> T:
+    """`function(model, data, *args, axis_name)` on each device's own rows, if the model's statistics add over them.
+
+    Arrays among the `args` that have an entry for each row are split with the data.
+    """
+    if layout is None:
+        return function(model, data, *args, None)
+    n = len(jax.tree.leaves(data.x)[0])
+    # A model may read the first axis as something else, such as the time steps of one sequence.
+    if not isinstance(model, ComponentModel) or n != num_rows(jax.eval_shape(lambda: _observe(model, data))):
+        layout = layout._replace(axes=())
+    leaves, structure = jax.tree.flatten(args, is_leaf=lambda node: isinstance(node, Params))
+    by_row, common = part(leaves, lambda leaf: not isinstance(leaf, Params) and leaf.shape[:1] == (n,))
+
+    def local(split: Tree, shared: Tree, axis_name: Any) -> T:
+        return function(shared[0], split[0], *jax.tree.unflatten(structure, join(split[1], shared[1])), axis_name)
+
+    return on_shards(local, layout, (data, by_row), (model, common))
+
+
+def _observe(model: ComponentModel, data: Data) -> Data:
+    return model.observe(jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), data), float_type(data.x))
+
+
+def call(function: Callable[..., T], model: Model, params: Tree, data: Any, *args: Any, local: bool = False) -> T:
+    """`function(model, params, rows, *args)`, compiled. Concrete data that are bad raise `ValueError`.
+
+    A `local` function sees sharded rows a shard at a time. Each of its results has a row for each of them, or is
+    summed by `Rows.sum`.
+    """
     data = read(model, data)
-    result, valid = _call(function, model, params, data, *args)
+    layout = layout_of(data)
+    if layout is not None and not local:
+        layout = layout._replace(axes=())
+    result, valid = _call(function, layout, model, params, data, *args)
     if is_concrete(valid) and not valid:
         explain(model, data)
     return result
 
 
-@compiled("function")
-def _call(function: Callable[..., T], model: Model, params: Tree, data: Data, *args: Any) -> tuple[T, Array]:
-    params, rows = enter(model, params, data)
-    return function(model, params, rows, *args), rows.valid
+@compiled("function", "layout")
+def _call(
+    function: Callable[..., T], layout: Layout | None, model: Model, params: Tree, data: Data, *args: Any
+) -> tuple[T, Array]:
+    def run(model: Model, data: Data, params: Tree, args: tuple[Any, ...], axis_name: Any) -> tuple[T, Array]:
+        params, rows = enter(model, params, data, axis_name)
+        return function(model, params, rows, *args), rows.valid
+
+    return over_rows(run, layout, model, data, params, args)
+
+
+def first_fault(model: Model, data: Data) -> tuple[int, str, str] | None:
+    """The first bad row of concrete data, what is wrong with it, and how many of the rows are like it."""
+    data, layout = jax.lax.stop_gradient(data), layout_of(data)
+    faults = jax.device_get(_faults(model, data, layout and layout._replace(axes=())))
+    found = [(int(row), cause, f"{count} of {n}") for cause, (row, count, n) in faults.items() if count]
+    return min(found, key=lambda fault: fault[0], default=None)
+
+
+@compiled("layout")
+def _faults(model: Model, data: Data, layout: Layout | None) -> Any:
+    def locate(model: Model, data: Data, _: None) -> Any:
+        faults = model.faults(data, float_type(data.x))
+        return OrderedDict((cause, (mask.argmax(), mask.sum(), len(mask))) for cause, mask in faults.items())
+
+    return over_rows(locate, layout, model, data)
 
 
 def explain(model: Model, data: Data) -> NoReturn:
     """Raise a `ValueError` that names the first bad row of invalid data."""
-    data = jax.tree.map(jnp.asarray, jax.lax.stop_gradient(data))
-    faults = {cause: np.asarray(mask) for cause, mask in model.faults(data, float_type(data.x)).items()}
-    first = {cause: int(mask.argmax()) for cause, mask in faults.items() if mask.any()}
-    if first:
-        cause = min(first, key=lambda cause: first[cause])
-        raise ValueError(f"Row {first[cause]} {cause}. Rows like it: {faults[cause].sum()} of {len(faults[cause])}.")
-    present = int(jnp.sum(data.weights > 0))
+    if fault := first_fault(model, data):
+        raise ValueError("Row {} {}. Rows like it: {}.".format(*fault))
+    refuse_too_few(model, len(jax.tree.leaves(data.x)[0]) if data.weights is None else int(jnp.sum(data.weights > 0)))
+
+
+def refuse_too_few(model: Model, present: int) -> NoReturn:
     if present == 0:
         raise ValueError("Every weight is 0, so the data have no rows.")
     raise ValueError(f"Only {present} rows have a positive weight: too few for {model.num_components} components.")

@@ -135,7 +135,8 @@ def cut(data: Data, most: int, stand_in: Data) -> Tile:
     """Equal tiles of at most about `most` rows, the last filled up with `stand_in` at weight 0."""
     n = num_rows(data)
     count = math.ceil(n / most)
-    size = 8 * math.ceil(n / 8) if count == 1 else 32 * math.ceil(n / count / 32)
+    multiple = 1 if most < 256 else 8 if count == 1 else 32  # a few rows may be long ones, such as sequences
+    size = multiple * math.ceil(n / count / multiple)
     count = math.ceil(n / size)
     tiled = jax.tree.map(lambda leaf, row: _cut(leaf, count, size, lambda _: row), data, stand_in)
     return Tile(tiled.x, tiled.weights, jnp.arange(count), tiled.labels, tiled.gate, tiled.lengths)

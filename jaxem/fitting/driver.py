@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxem.algorithms.base import Algorithm, State
 from jaxem.core.model import Model
 from jaxem.core.pytree import Node, Tree, all_finite, select, static
+from jaxem.fitting.progress import show_step
 from jaxem.fitting.result import Result, Status
 from jaxem.fitting.stopping import Progress, Rule, default_tolerance, measure
 
@@ -25,6 +26,7 @@ class Plan(Node):
     stop: Rule = static(default="gain")
     history: int = static(default=0)
     record: Callable[[Tree], Tree] | None = static(default=None)
+    progress: bool = static(default=False)
 
 
 class Run(Node):
@@ -61,6 +63,8 @@ def advance(model: Model, rows: Any, run: Run, plan: Plan, to_beat: Array | None
     """One step, and the verdict on it. The run is dropped once it cannot bring F under `to_beat`."""
     old = run.state
     new = plan.algorithm.step(model, old, rows)
+    if plan.progress:
+        show_step(new.energy, rows)
     steps = run.steps + 1
     tol = jnp.where(plan.tol < 0, default_tolerance(rows), plan.tol)
     progress = run.progress.after(new, measure(plan.stop, model, old, new) < tol, steps)
@@ -96,7 +100,7 @@ def conclude(model: Model, rows: Any, run: Run) -> Result:
     failed = (run.status == Status.NON_FINITE) | (run.status == Status.DECREASED)
     empty = state.shares * rows.observations < 1e-3
     return Result(
-        params=select(failed, run.checked, state.params),
+        params=select(failed | (run.status == Status.INVALID_DATA), run.checked, state.params),
         log_likelihood=jnp.full_like(state.energy, jnp.nan),
         status=run.status,
         num_steps=run.steps,

@@ -16,6 +16,7 @@ from jaxem.core.control import is_concrete
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
 from jaxem.core.rows import Rows, tile_size
+from jaxem.core.shards import join, layout_of, on_shards
 
 T = TypeVar("T")
 
@@ -25,8 +26,9 @@ def split_lanes(model: Model, rows: Any, count: int) -> tuple[int, int]:
     most = 64
     if isinstance(model, ComponentModel):
         width = model.width(jax.eval_shape(Rows.data, rows))
-        most = max(1, tile_size(width) // rows.size)
-        if jax.default_backend() == "cpu" and most < 8:  # its batched products are slow; a narrow batch loses
+        on_cpu = jax.default_backend() == "cpu"
+        most = max(1, min(tile_size(width), 2 ** (21 if on_cpu else 27) // width) // rows.size)
+        if on_cpu and most < 8:  # its batched products are slow; a narrow batch loses
             most = 1
     batches = math.ceil(count / most)
     return batches, math.ceil(count / batches)
@@ -37,12 +39,14 @@ def for_many(rows: Any) -> Any:
     return rows.replace(few=False) if isinstance(rows, Rows) else rows
 
 
-def in_lanes(solve: Callable[..., T], model: Model, rows: Any, *args: Any) -> T:
-    """`solve(model, rows, *args)`, which `vmap` will run in batches."""
-    solve = jax.jit(solve)
-    if not is_concrete(jax.make_jaxpr(solve)(model, rows, *args).consts):
-        return solve(model, rows, *args)  # a user's function closes over a tracer, which a custom rule cannot follow
-    return _batched(solve)(model, rows, *args)
+def in_lanes(solve: Callable[..., T], model: Model, rows: Any, *args: Any) -> tuple[T, bool]:
+    """`solve(model, rows, *args)`, which `vmap` will run in batches, and whether it closes over traced values.
+
+    No derivative passes through it.
+    """
+    solve, args = jax.jit(solve), lax.stop_gradient((model, rows, *args))
+    closures = not is_concrete(jax.make_jaxpr(solve)(*args).consts)  # a custom rule cannot follow those
+    return lax.stop_gradient((solve if closures else _batched(solve))(*args)), closures
 
 
 def _batched(solve: Callable[..., T]) -> Callable[..., T]:
@@ -50,21 +54,40 @@ def _batched(solve: Callable[..., T]) -> Callable[..., T]:
 
     @function.def_vmap
     def rule(count: int, batched: list[Any], *args: Any) -> tuple[T, Any]:
-        def lane(index: Any) -> list[Any]:
-            return jax.tree.map(lambda leaf, mapped: leaf[index] if mapped else leaf, list(args), batched)
+        leaves, structure = jax.tree.flatten(args)
+        mapped = [leaf if flag else None for leaf, flag in zip(leaves, jax.tree.leaves(batched), strict=True)]
+        shared = [None if flag else leaf for leaf, flag in zip(leaves, jax.tree.leaves(batched), strict=True)]
 
-        def one(index: Any, run: Callable[..., T]) -> T:
-            model, rows, *rest = lane(index)
-            return run(model, for_many(rows) if count > 16 else rows, *rest)
+        def local(mapped: list[Any], shared: list[Any], _: Any) -> T:
+            def lane(index: Any) -> Any:
+                return jax.tree.unflatten(structure, join(jax.tree.map(lambda leaf: leaf[index], mapped), shared))
 
-        model, rows = jax.eval_shape(lambda: lane(0)[:2])
-        batches, lanes = split_lanes(model, rows, count)
-        if lanes == 1:
-            results = lax.map(lambda index: one(index, _batched(solve)), jnp.arange(count))
-        else:
-            index = jnp.minimum(jnp.arange(batches * lanes), count - 1).reshape(batches, lanes)
-            results = lax.map(jax.vmap(lambda index: one(index, solve)), index)
-            results = jax.tree.map(lambda leaf: leaf.reshape(batches * lanes, *leaf.shape[2:])[:count], results)
+            return _in_batches(solve, lane, len(jax.tree.leaves(mapped)[0]))
+
+        # If the lanes are sharded, each device runs its own and waits for no other.
+        layout, whole = layout_of(mapped), getattr(args[1], "axis_name", None) is None
+        if layout is not None and layout.mesh.explicit_axes and not whole:
+            raise ValueError(
+                "Both the mapped axis and the rows are sharded on an explicit mesh. Use automatic axes, or call "
+                "vmap inside a shard_map with check_vma=False and give fit the rows' axis_name."
+            )
+        results = on_shards(local, layout if whole else None, mapped, shared, check=False)
         return results, jax.tree.map(lambda _: True, results)
 
     return function
+
+
+def _in_batches(solve: Callable[..., T], lane: Callable[[Any], Any], count: int) -> T:
+    """`solve(*lane(index))` for each index below `count`."""
+
+    def one(index: Any, run: Callable[..., T]) -> T:
+        model, rows, *rest = lane(index)
+        return run(model, for_many(rows) if count > 16 else rows, *rest)
+
+    model, rows = jax.eval_shape(lambda: lane(0)[:2])
+    batches, lanes = split_lanes(model, rows, count)
+    if lanes == 1:
+        return lax.map(lambda index: one(index, _batched(solve)), jnp.arange(count))
+    index = jnp.minimum(jnp.arange(batches * lanes), count - 1).reshape(batches, lanes)
+    results = lax.map(jax.vmap(lambda index: one(index, solve)), index)
+    return jax.tree.map(lambda leaf: leaf.reshape(batches * lanes, *leaf.shape[2:])[:count], results)

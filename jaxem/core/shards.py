@@ -1,0 +1,91 @@
+"""Arrays whose first axis is split among devices."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxem.core.pytree import Tree
+
+T = TypeVar("T")
+
+
+class Layout(NamedTuple):
+    """A mesh, and those of its axes over which the first axis of some arrays is split."""
+
+    mesh: AbstractMesh
+    axes: tuple[str, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+
+def layout_of(tree: Tree) -> Layout | None:
+    """How the leaves are split along their first axis. None if none of them is split in any way.
+
+    Under `jit` the type of an array on an automatic mesh names the mesh but not the split, so all of its axes
+    are taken. That is right for any array, and moves nothing if it was split that way or replicated.
+    """
+    found = None
+    for leaf in jax.tree.leaves(tree):
+        traced = isinstance(leaf, jax.core.Tracer)
+        sharding = jax.typeof(leaf).sharding if traced else getattr(leaf, "sharding", None)
+        if not isinstance(sharding, NamedSharding) or sharding.mesh.empty or leaf.ndim == 0:
+            continue
+        mesh, (first, *others) = sharding.mesh.abstract_mesh, (*sharding.spec, None)
+        if first is not None:
+            return Layout(mesh, first if isinstance(first, tuple) else (first,))
+        guess = Layout(mesh, mesh.auto_axes)
+        # Under `vmap` it is more likely the mapped axis that is split.
+        if traced and not hasattr(leaf, "batch_dim") and guess.size > 1 and len(leaf) % guess.size == 0:
+            return guess
+        if any(others):
+            found = Layout(mesh, ())
+    return found
+
+
+def varying_axes(tree: Tree) -> frozenset[Any]:
+    """The axes of an enclosing `shard_map` along which JAX knows the leaves to differ."""
+    tracers = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer))
+    return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in tracers))
+
+
+def on_shards(function: Callable[..., T], layout: Layout | None, split: Tree, shared: Tree, check: bool = True) -> T:
+    """`function(split, shared, axis_name)` on each device, for its own part of the first axis of `split`.
+
+    Results that differ between the devices are joined along their first axis. Without `check` JAX does not track
+    which do, and all are joined. If the layout has no axes, the function sees whole arrays and the compiler
+    divides the work.
+    """
+    if layout is None or not (layout.axes or layout.mesh.explicit_axes):
+        return function(split, shared, None)
+    structures = []
+
+    def local(split: Tree, shared: Tree) -> tuple[list[Any], list[Any]]:
+        leaves, structure = jax.tree.flatten(function(split, shared, layout.axes))
+        structures.append(structure)
+        return part(leaves, lambda leaf: not check or bool(varying_axes(leaf)))
+
+    with jax.sharding.use_abstract_mesh(layout.mesh):
+        if not layout.axes:
+            return jax.sharding.auto_axes(lambda *args: function(*args, None), out_sharding=P())(split, shared)
+        if layout.mesh.explicit_axes:
+            explicit = tuple(axis for axis in layout.axes if axis in layout.mesh.explicit_axes)
+            split, shared = jax.sharding.reshard(split, P(explicit or None)), jax.sharding.reshard(shared, P())
+        specs = (P(layout.axes), P())
+        results = jax.shard_map(local, in_specs=specs, out_specs=specs, check_vma=check)(split, shared)
+    return jax.tree.unflatten(structures[0], join(*results))
+
+
+def part(leaves: list[Any], test: Callable[[Any], bool]) -> tuple[list[Any], list[Any]]:
+    """The leaves that pass the test, and the others, each with None in the gaps."""
+    return [leaf if test(leaf) else None for leaf in leaves], [None if test(leaf) else leaf for leaf in leaves]
+
+
+def join(some: list[Any], others: list[Any]) -> list[Any]:
+    """The inverse of `part`."""
+    return [other if one is None else one for one, other in zip(some, others, strict=True)]
