@@ -52,9 +52,9 @@ class Incremental(Algorithm):
     @compiled()
     def init(self, model: Any, params: Tree, rows: Any, *, key: Array | None = None) -> State:
         require_statistics(self, model)
-        blocks = deal(model, rows, min(self.num_blocks, rows.size))
-        stats = zeros_like(jax.eval_shape(lambda: lax.map(lambda block: model.statistics(params, block), blocks)))
         state = State.before(model, params, rows)
+        params, blocks = state.params, deal(model, rows, min(self.num_blocks, rows.size))
+        stats = zeros_like(jax.eval_shape(lambda: lax.map(lambda block: model.statistics(params, block), blocks)))
         return state.replace(memory=_Memory(blocks, stats, params, params, state.gain, jnp.array(True)))
 
     @compiled()

@@ -76,7 +76,8 @@ class Online(Algorithm):
                 raise ValueError(f"schedule must give rates between 0 and 1, but it starts at {rate:g}.")
 
     def init(self, model: Any, params: Tree, rows: Any, *, key: Array | None = None) -> State:
-        return State.before(model, params, rows, self.open(model, params, rows))
+        state = State.before(model, params, rows)
+        return state.replace(memory=self.open(model, state.params, rows))
 
     @compiled()
     def step(self, model: Any, state: State, rows: Any) -> State:
@@ -86,10 +87,20 @@ class Online(Algorithm):
             window, stats = self.absorb(model, window, batch, rows.total, most=count)
             return window, (stats.log_likelihood, stats.noise)
 
-        window = state.memory.replace(update=state.memory.update.replace(params=state.params)).emptied()
-        window, (log_likelihood, noise) = lax.scan(visit, window, deal(model, rows, count, window.count))
-        energy = -(log_likelihood.sum() + model.log_prior(state.params)) / rows.total
-        update = window.update.replace(energy=energy, noise=noise.sum() / rows.total)
+        batches = deal(model, rows, count, state.memory.count)
+        window, (log_likelihood, noise) = lax.scan(visit, self.reopen(state), batches)
+        return self.close(model, state, window, log_likelihood.sum(), noise.sum(), rows.total, count)
+
+    def reopen(self, state: State) -> Window:
+        """The window at the start of an epoch."""
+        return state.memory.replace(update=state.memory.update.replace(params=state.params)).emptied()
+
+    def close(
+        self, model: Any, state: State, window: Window, log_likelihood: Array, noise: Array, total: Array, count: Any
+    ) -> State:
+        """The state after an epoch of `count` batches, from the sums of their log-likelihoods and noise."""
+        energy = -(log_likelihood + model.log_prior(state.params)) / total
+        update = window.update.replace(energy=energy, noise=noise / total)
         stalled = energy > state.energy - 2 * update.noise
         brake = jnp.maximum(jnp.where(stalled, window.brake / 2, window.brake), 0.5 / count)
         return after_em_steps(model, state, update).replace(memory=window.replace(brake=brake))
