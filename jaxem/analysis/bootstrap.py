@@ -1,2 +1,160 @@
-# PLACEHOLDER
-bootstrap = likelihood_ratio_test = None
+"""The bootstrap (Efron, 1979), for errors and for tests."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxem.analysis.alignment import align
+from jaxem.analysis.arguments import FitOptions, one_of, require_components
+from jaxem.analysis.resampling import map_replicates, one_row_each, resample_observations, resample_rows, simulate
+from jaxem.core.control import compiled, is_concrete
+from jaxem.core.data import Data
+from jaxem.core.entry import as_key, enter
+from jaxem.core.latent import ComponentModel, RowwiseModel, positive_integer
+from jaxem.core.pytree import Node, Tree
+from jaxem.fitting.fit import fit
+from jaxem.fitting.result import FitWarning, Result, Status
+from jaxem.steps import num_params, prepare
+
+METHODS = ("nonparametric", "survey", "parametric")
+_FOR_ONE_FIT = ("history", "record", "derivative")
+
+
+def bootstrap(
+    model: ComponentModel, params: Tree, data: Any, n: int, *, key: Array, method: str | None = None, **fit_options: Any
+) -> Tree:
+    """Parameters refitted to n replicates of the data, on a leading axis and aligned with `params`.
+
+    Each refit starts from `params`. One that fails is NaN.
+
+    Args:
+        method: "nonparametric" draws observations with replacement, and reads weights as frequencies. "survey"
+            draws rows, each with its weight. "parametric" simulates from the model. The default is the first
+            for a mixture, and the last for an HMM, whose sequences may be few.
+        **fit_options: `algorithm`, `tol`, `max_steps` and `stop`, for `fit`.
+    """
+    require_components(model, "bootstrap")
+    default = "nonparametric" if isinstance(model, RowwiseModel) else "parametric"
+    method = one_of(method or default, METHODS, "method")
+    options = FitOptions.of(fit_options, "bootstrap", without=("init", "restarts", *_FOR_ONE_FIT))
+    n, key, data = positive_integer(n, "n"), as_key(key, "bootstrap"), model.read(data)
+    rows = prepare(model, data)
+    if method == "parametric":
+        data = one_row_each(data)
+    elif rows.size == 1:
+        raise ValueError('One row or sequence cannot be resampled. Use method="parametric".')
+    replicates, failed, doubtful = _bootstrap(model, params, data, key, options, n, method)
+    _warn(failed, n, "failed, and are NaN")
+    _warn(doubtful, n, "did not converge, or have a component that collapsed")
+    return replicates
+
+
+@compiled("n", "method")
+def _bootstrap(
+    model: ComponentModel, params: Tree, data: Data, key: Array, options: FitOptions, n: int, method: str
+) -> tuple[Tree, Array, Array]:
+    params, rows = enter(model, params, data)
+    start = params.replace(components=model.family.loosen(params.components))
+
+    def refit(key: Array) -> tuple[Tree, Array, Array]:
+        drawing, fitting = jax.random.split(key)
+        if method == "parametric":
+            replicate = simulate(model, params, data, drawing)
+        else:
+            replicate = (resample_rows if method == "survey" else resample_observations)(data, drawing)
+        result = options.fit(model, replicate, init=start, key=fitting)
+        # Labels tie the components to their places.
+        found = result.params if data.labels is not None else align(model, result.params, params)[0]
+        failed = _has_failed(result) | ~rows.valid
+        cut_short = ~result.converged & (options.traced["tol"] != 0)
+        found = jax.tree.map(lambda leaf: jnp.where(failed, jnp.nan, leaf), found)
+        return found, failed, ~failed & (cut_short | result.collapsed.any())
+
+    replicates, failed, doubtful = map_replicates(refit, key, n, data)
+    return replicates, failed.sum(), doubtful.sum()
+
+
+class LikelihoodRatio(Node):
+    """What `likelihood_ratio_test` returns.
+
+    Attributes:
+        statistic: Twice the gain in log-likelihood from the null model to the alternative.
+        p_value: (1 + the replicates that reach it) / (1 + all replicates).
+        replicates: (n,) the statistic for data simulated from the null model; NaN where a fit failed.
+        null, alternative: The fits to the data.
+    """
+
+    statistic: Array
+    p_value: Array
+    replicates: Array
+    null: Result
+    alternative: Result
+
+    def _shown(self) -> dict[str, Any]:
+        return {"statistic": self.statistic, "p_value": self.p_value}
+
+
+def likelihood_ratio_test(
+    null: ComponentModel, alternative: ComponentModel, data: Any, n: int, *, key: Array, **fit_options: Any
+) -> LikelihoodRatio:
+    """Test a model against a larger one, such as k components against k + 1, by parametric bootstrap.
+
+    The statistic has no χ² distribution there (McLachlan, 1987). So both models are fitted, in the same way as to
+    the data, to each of n datasets simulated from the fitted null model. `fit_options` go to `fit`.
+    """
+    for model in (null, alternative):
+        require_components(model, "likelihood_ratio_test")
+    options = FitOptions.of(fit_options, "likelihood_ratio_test", without=_FOR_ONE_FIT)
+    n, keys = positive_integer(n, "n"), jax.random.split(as_key(key, "likelihood_ratio_test"), 3)
+    template = one_row_each(null.read(data))
+    small = fit(null, data, key=keys[0], **fit_options)
+    large = fit(alternative, data, key=keys[1], **fit_options)
+    counts = num_params(null, small.params), num_params(alternative, large.params)
+    if is_concrete(counts) and counts[0] >= counts[1]:
+        raise ValueError(
+            f"The alternative must have more parameters than the null model, which comes first, but they have "
+            f"{counts[1]} and {counts[0]}."
+        )
+    test = _test(null, alternative, small, large, template, keys[2], options, n)
+    _warn(jnp.isnan(test.replicates).sum(), n, "failed, and are left out")
+    return test
+
+
+@compiled("n")
+def _test(
+    null: ComponentModel,
+    alternative: ComponentModel,
+    small: Result,
+    large: Result,
+    template: Data,
+    key: Array,
+    options: FitOptions,
+    n: int,
+) -> LikelihoodRatio:
+    def replicate(key: Array) -> Array:
+        keys = jax.random.split(key, 3)
+        data = simulate(null, small.params, template, keys[0])
+        return _statistic(options.fit(null, data, key=keys[1]), options.fit(alternative, data, key=keys[2]))
+
+    statistic, replicates = _statistic(small, large), map_replicates(replicate, key, n, template)
+    usable = jnp.sum(~jnp.isnan(replicates))
+    p_value = (1 + jnp.sum(replicates >= statistic)) / (1 + usable)
+    p_value = jnp.where(jnp.isnan(statistic) | (usable == 0), jnp.nan, p_value).astype(statistic.dtype)
+    return LikelihoodRatio(statistic, p_value, replicates, small, large)
+
+
+def _statistic(small: Result, large: Result) -> Array:
+    gain = jnp.maximum(large.log_likelihood - small.log_likelihood, 0)  # the larger model holds the smaller
+    return jnp.where(_has_failed(small) | _has_failed(large), jnp.nan, 2 * gain)
+
+
+def _has_failed(result: Result) -> Array:
+    return ~result.converged & (result.status != Status.MAX_STEPS)
+
+
+def _warn(count: Array, n: int, trouble: str) -> None:
+    if is_concrete(count) and count:
+        warnings.warn(f"{count} of {n} refits {trouble}.", FitWarning, stacklevel=3)

@@ -1,2 +1,119 @@
-# PLACEHOLDER
-select = None
+"""Choosing among models by an information criterion."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxem.analysis.arguments import FitOptions, one_of, require_components
+from jaxem.analysis.candidates import Fitted, fit_all
+from jaxem.analysis.criteria import CRITERIA
+from jaxem.analysis.table import Table, describe
+from jaxem.core.control import is_concrete
+from jaxem.core.entry import as_key
+from jaxem.core.latent import ComponentModel
+from jaxem.fitting.result import Result, Status, warn_of_trouble
+
+_FLAWS = ("", "a component holds a handful of rows", "a component is empty or a spike", "the fit failed")
+_SHOWN = 10
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Selection:
+    """What `select` returns. `models`, `results` and `table` are in the order in which the models were given.
+
+    Attributes:
+        results: Each model's `Result`, or None if it does not suit the data.
+        table: A row for each model: model, k, log_likelihood, num_params, aic, bic, icl, status, flaw, rank, note.
+        criterion: The name of the column that ranked them.
+        index: The position of the best.
+    """
+
+    models: list[ComponentModel]
+    results: list[Any]
+    table: Table
+    criterion: str
+    index: int
+
+    @property
+    def model(self) -> ComponentModel:
+        """The best model."""
+        return self.models[self.index]
+
+    @property
+    def result(self) -> Result:
+        """Its fit."""
+        return self.results[self.index]
+
+    def __repr__(self) -> str:
+        return f"{self._title}\n{self._leaders}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{self._title}</p>{self._leaders._repr_html_()}"
+
+    @property
+    def _title(self) -> str:
+        return f"The best {len(self._leaders)} of {len(self.table)} models, by {self.criterion.upper()}:"
+
+    @property
+    def _leaders(self) -> Table:
+        return Table(sorted(self.table, key=lambda row: row["rank"])[:_SHOWN])
+
+
+def select(
+    models: Iterable[ComponentModel],
+    data: Any,
+    *,
+    key: Array,
+    criterion: str = "bic",
+    progress: bool = False,
+    **fit_options: Any,
+) -> Selection:
+    """Fit every model, and rank them: sound fits first (see `Result.flaw`), and then by the criterion.
+
+    Mixtures that differ only in k share one compiled fit. A model that fails is a row of the table that says why.
+
+    Args:
+        criterion: "aic", "bic" or "icl".
+        progress: Show a bar, which needs tqdm.
+        **fit_options: For `fit`.
+
+    Raises:
+        ValueError: If no model at all can be fitted, as when the data are bad.
+    """
+    if not isinstance(models, Iterable) or not (models := list(models)):
+        raise ValueError("select needs a list of models, such as [Mixture(Gaussian(), k) for k in range(1, 6)].")
+    for model in models:
+        require_components(model, "select")
+    criterion, key = one_of(criterion, CRITERIA, "criterion"), as_key(key, "select")
+    options = FitOptions.of(fit_options, "select")
+    if not is_concrete((models, data, key, options)):
+        raise ValueError("select returns a model, which is not an array. Call it outside jit, vmap and grad.")
+
+    outcomes = fit_all(models, data, key, options, progress)
+    if all(isinstance(outcome, ValueError) for outcome in outcomes):
+        raise outcomes[0]  # type: ignore[misc]
+    table = Table(map(_row, models, outcomes))
+    order = np.lexsort([[row[name] for row in table] for name in ("num_params", criterion, "flaw")])
+    for rank, index in enumerate(order, 1):
+        table[index]["rank"] = rank
+    results = jax.device_put([outcome.result if isinstance(outcome, Fitted) else None for outcome in outcomes])
+    best = next(int(index) for index in order if results[index] is not None)
+    warn_of_trouble(results[best], fixed_length=fit_options.get("tol") == 0)
+    return Selection(models, results, table, criterion, best)
+
+
+def _row(model: ComponentModel, outcome: Fitted | ValueError) -> dict[str, Any]:
+    row = {"model": describe(model), "k": model.k, "log_likelihood": math.nan, "num_params": 0}
+    row |= dict.fromkeys(CRITERIA, math.nan)
+    if isinstance(outcome, ValueError):
+        return row | {"status": Status.INVALID_DATA.name, "flaw": 3, "rank": 0, "note": str(outcome)}
+    result, scores = outcome.result, outcome.scores
+    flaw = int(result.flaw)
+    row |= {name: float(getattr(scores, name)) for name in ("log_likelihood", *CRITERIA)}
+    row |= {"num_params": int(scores.num_params), "status": Status(int(result.status)).name, "flaw": flaw, "rank": 0}
+    return row | {"note": _FLAWS[flaw] or ("a component rests on a floor" if result.collapsed.any() else "")}

@@ -1,2 +1,82 @@
-# PLACEHOLDER
-summary = None
+"""A fit, laid out for people to read."""
+
+import dataclasses
+import html
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxem.analysis.arguments import one_of, require_components
+from jaxem.analysis.criteria import CRITERIA, Scores, score
+from jaxem.analysis.entries import entries
+from jaxem.analysis.errors import METHODS, standard_errors
+from jaxem.analysis.table import Table, describe
+from jaxem.core.control import is_concrete
+from jaxem.core.data import as_data
+from jaxem.core.entry import call
+from jaxem.core.family import Values
+from jaxem.core.latent import ComponentModel, RowwiseModel
+from jaxem.core.pytree import Tree
+from jaxem.core.rows import Rows
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Summary:
+    """What `summary` returns. It prints in a terminal and shows as HTML in a notebook.
+
+    Attributes:
+        fit: One row: n, log_likelihood, num_params, aic, bic, icl and relative_entropy.
+        components: A row for each component: its share of the weight, and the size that `predict` gives it.
+        estimates: A row for each value: component, name, estimate and standard error.
+    """
+
+    title: str
+    fit: Table
+    components: Table
+    estimates: Table
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self.title, *map(repr, (self.fit, self.components, self.estimates))])
+
+    def _repr_html_(self) -> str:
+        tables = "".join(table._repr_html_() for table in (self.fit, self.components, self.estimates))
+        return f'<div class="tex2jax_ignore mathjax_ignore"><code>{html.escape(self.title)}</code>{tables}</div>'
+
+
+def summary(model: ComponentModel, params: Tree, data: Any, *, method: str | None = "observed") -> Summary:
+    """Estimates with their standard errors, the components' shares, the criteria and the relative entropy.
+
+    The relative entropy is 1 − H(z | x) / (n log k): 1 if every row's component is certain, 0 if none can be told
+    (Ramaswamy, DeSarbo, Reibstein and Robinson, 1993).
+
+    Args:
+        method: As for `standard_errors`. None leaves the errors out, which saves time in a large model.
+    """
+    require_components(model, "summary")
+    method = None if method is None else one_of(method, METHODS, "method")
+    if not is_concrete((model, params, data)):
+        raise ValueError("summary makes text, so call it outside jit, vmap and grad.")
+    values, scores, entropy, shares, sizes = jax.device_get(call(_describe, model, params, data))
+    errors = values if method is None else jax.device_get(standard_errors(model, params, data, method=method))
+
+    k, n = model.num_components, float(scores.n)
+    fit = {"n": int(n) if n.is_integer() else n, "log_likelihood": float(scores.log_likelihood)}
+    fit |= {"num_params": int(scores.num_params), **{name: float(getattr(scores, name)) for name in CRITERIA}}
+    fit["relative_entropy"] = max(1 - float(entropy) / (n * math.log(k)), 0.0) if k > 1 else 1.0
+    components = [{"component": j, "share": float(shares[j]), "size": float(sizes[j])} for j in range(k)]
+    estimates = [
+        {"component": entry.component, "name": entry.name, "estimate": entry.value, "error": method and entry.error}
+        for entry in entries(model, values, errors, as_data(data))
+    ]
+    return Summary(describe(model), Table([fit]), Table(components), Table(estimates))
+
+
+def _describe(model: ComponentModel, params: Tree, rows: Rows) -> tuple[Values, Scores, Array, Array, Array]:
+    q, weights, k = model.posterior(params, rows), model.units(rows).weights, model.num_components
+    entropy = rows.total * model.terms(params, rows.given(q)).entropy
+    shares = weights @ (q if isinstance(model, RowwiseModel) else q.marginals).reshape(-1, k) / weights.sum()
+    sizes = weights @ jax.nn.one_hot(jnp.ravel(model.predict(params, rows)), k, dtype=weights.dtype)
+    return model.values(params), score(model, params, rows), entropy, shares, sizes

@@ -1,0 +1,75 @@
+"""Nested values as a flat list of named numbers."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxem.core.data import Data
+from jaxem.core.family import Values
+from jaxem.core.latent import ComponentModel
+
+_SYMMETRIC = ("covariance", "scale")
+
+
+class Entry(NamedTuple):
+    component: int
+    name: str
+    value: float
+    error: float
+
+
+class _Axis(NamedTuple):
+    """The names of some columns, and for each its levels or None."""
+
+    names: Sequence[str] = ()
+    levels: Sequence[Any] = ()
+
+
+def entries(model: ComponentModel, values: Values, errors: Values, data: Data) -> list[Entry]:
+    """The values by component, without the mirrored half of a matrix, its structural zeros, or padding."""
+    found: list[Entry] = []
+    for top in sorted(values, key=lambda top: top == "components"):
+        leaves = jax.tree.leaves_with_path(values[top])
+        for (path, value), error in zip(leaves, jax.tree.leaves(errors[top]), strict=True):
+            keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
+            if top != "components":
+                by_group = (top, *keys) == ("gate", "weights")
+                parts = zip(value.T, error.T, strict=True) if by_group else zip(value, error, strict=True)
+                keys, axis, first = [top, *keys], _Axis() if by_group else _axis_of(data.gate), 0
+            elif isinstance(values[top], list):  # unlike components, whose values have no axis for k
+                parts, first, keys, axis = zip([value], [error], strict=True), int(keys[0]), keys[1:], _axis_of(data.x)
+            else:
+                parts, first, axis = zip(value, error, strict=True), 0, _axis_of_part(model, data.x, keys[:-1])
+            for j, (own, own_error) in enumerate(parts, first):
+                found += (Entry(j, *rest) for rest in _numbers(keys, own, own_error, axis))
+    return sorted(found, key=lambda entry: entry.component)
+
+
+def _axis_of(x: Any) -> _Axis:
+    """The columns of a frame, or of the first of a tuple, such as a regression's covariates."""
+    x = x[0] if isinstance(x, tuple) else x
+    return _Axis([str(name) for name in getattr(x, "columns", ())])
+
+
+def _axis_of_part(model: ComponentModel, x: Any, keys: list[str]) -> _Axis:
+    for key in keys:
+        x = x.get(key) if isinstance(x, dict) else None
+    return _axis_of(x)
+
+
+def _numbers(keys: list[str], value: np.ndarray, error: np.ndarray, axis: _Axis) -> Iterator[tuple[str, float, float]]:
+    """The name, value and error of each entry of one component's array."""
+    named = np.shape(value)[:1] == (len(axis.names),)
+    symmetric = np.ndim(value) == 2 and keys[-1:] and keys[-1] in _SYMMETRIC and np.allclose(value, value.T)
+    for index in np.ndindex(np.shape(value)):
+        labels = [axis.names[i] if named and (n == 0 or symmetric) else str(i) for n, i in enumerate(index)]
+        if len(index) == 2:
+            i, j = index
+            levels = axis.levels[i] if named and axis.levels else None
+            if (symmetric and (j < i or value[i, j] == error[i, j] == 0)) or (levels and j >= len(levels)):
+                continue
+            labels = [f"{labels[0]} = {levels[j]}"] if levels else labels
+        name = ".".join(keys) + (f"[{', '.join(labels)}]" if labels else "")
+        yield name, float(value[index]), float(error[index])
