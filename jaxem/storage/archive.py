@@ -2,14 +2,14 @@
 
 import json
 import math
-import os
-import uuid
 import zipfile
 import zlib
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+
+from jaxem.core.files import write_arrays
 
 VERSION = 1
 MAX_HEADER_BYTES = 2**26
@@ -23,16 +23,7 @@ def write(path: Path, header: dict[str, Any], arrays: Arrays) -> None:
     text = np.array(json.dumps({"format": "jaxem", "version": VERSION, **header}).encode())
     if text.nbytes > MAX_HEADER_BYTES:
         raise ValueError(f"The model's description takes {text.nbytes} bytes, over the limit of {MAX_HEADER_BYTES}.")
-    path = path.resolve()
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            np.savez(file, header=text, **arrays)  # type: ignore[arg-type]
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_arrays(path, {"header": text, **arrays})
 
 
 def read(file: IO[bytes], max_bytes: int) -> tuple[dict[str, Any], Arrays]:

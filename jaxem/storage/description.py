@@ -13,6 +13,8 @@ import numpy as np
 
 import jaxem
 from jaxem.core.pytree import Node, Tree
+from jaxem.families.frame import FrameFamily
+from jaxem.families.frame_columns import Column
 from jaxem.storage.archive import NUMBER_KINDS, Arrays
 
 Description = Any
@@ -22,7 +24,7 @@ _SEQUENCES = {"list": list, "tuple": tuple}
 
 def registry() -> dict[str, type]:
     """All that a file can name: the public models, gates, families and priors."""
-    public = {name: getattr(jaxem, name) for name in jaxem.__all__}
+    public = {name: getattr(jaxem, name) for name in jaxem.__all__} | {"FrameFamily": FrameFamily}
     public |= {f"priors.{name}": getattr(jaxem.priors, name) for name in jaxem.priors.__all__}
     homes = ("jaxem.models.", "jaxem.families.", "jaxem.priors.")
     return {
@@ -38,6 +40,8 @@ def describe(value: Any, name: str, arrays: Arrays) -> Description:
     def part(key: Any, child: Any) -> Description:
         return describe(child, f"{name}/{quote(str(key), safe='')}", arrays)
 
+    if isinstance(value, Column):
+        value = tuple(value)
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, jax.Array | np.ndarray | np.generic):

@@ -1,0 +1,167 @@
+import jax
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+
+import jaxem
+
+NAN = np.nan
+TABLE = {
+    "mass": [1.5, None, 2.5, 4.0],
+    "kind": ["b", "a", None, "b"],
+    "wild": [True, None, False, True],
+    "age": [3, 4, None, 6],
+    "size": ["small", "large", "small", None],
+}
+SIZES = ["small", "medium", "large"]
+ENCODED = {
+    "numeric": [[1.5, 3], [NAN, 4], [2.5, NAN], [4, 6]],
+    "categorical": [[1, 0], [0, 2], [NAN, 0], [1, NAN]],
+    "boolean": [[1], [NAN], [0], [1]],
+}
+FRAMES = {
+    "pandas": pd.DataFrame(TABLE).astype({"size": pd.CategoricalDtype(SIZES)}),
+    "pandas nullable": pd.DataFrame(TABLE).convert_dtypes().astype({"size": pd.CategoricalDtype(SIZES)}),
+    "pandas objects": pd.DataFrame(TABLE, dtype=object).astype({"size": pd.CategoricalDtype(SIZES)}),
+    "polars": pl.DataFrame(TABLE).cast({"size": pl.Enum(SIZES)}),
+    "polars categorical": pl.DataFrame(TABLE).cast({"size": pl.Enum(SIZES), "kind": pl.Categorical}),
+}
+either_library = pytest.mark.parametrize("frame_of", [pd.DataFrame, pl.DataFrame])
+
+
+def model_for(frame, *args, **options):
+    return jaxem.Mixture(jaxem.family_for(frame, *args, **options), 2)
+
+
+@pytest.fixture(scope="module")
+def animals():
+    """A frame of two groups in order, its model and the fit."""
+    rng, group = np.random.default_rng(0), np.repeat([0, 1], 150)
+    mass = rng.normal(6 * group)
+    frame = pd.DataFrame(
+        {
+            "mass": mass,
+            "coat": np.where(rng.random(300) < 0.2 + 0.6 * group, "plain", "spotted"),
+            "length": mass + rng.normal(size=300),
+            "wild": rng.random(300) < 0.9 - 0.7 * group,
+            "visits": rng.poisson(1 + 4 * group),
+        }
+    )
+    model = model_for(frame, {"visits": jaxem.Poisson()})
+    return frame, model, jaxem.fit(model, frame, key=jax.random.key(0), restarts=1)
+
+
+@pytest.mark.parametrize("first", FRAMES)
+def test_every_kind_of_frame_reads_every_other(first):
+    model = model_for(FRAMES[first])
+    assert all(member.missing for member in model.family.families.values())
+    for frame in FRAMES.values():
+        encoded = jaxem.encode(model, frame[list(reversed(TABLE))])
+        for part, expected in ENCODED.items():
+            assert_array_equal(encoded[part], expected)
+
+
+def test_the_likelihood_is_scipys(animals):
+    frame, _, result = animals
+    parts, total = result.params.components, 0
+    for z, weight in enumerate(result.params.weights):
+        normal = stats.multivariate_normal(parts["numeric"].mean[z], parts["numeric"].covariance[z])
+        total += (
+            float(weight)
+            * normal.pdf(frame[["mass", "length"]])
+            * np.asarray(parts["categorical"].probs)[z, 0, (frame.coat == "spotted").astype(int)]
+            * stats.bernoulli.pmf(frame.wild, float(parts["boolean"].probs[z, 0]))
+            * stats.poisson.pmf(frame.visits, float(parts["visits"].rate[z, 0]))
+        )
+    assert_allclose(result.log_likelihood, np.log(total).sum(), rtol=1e-5)
+    assert_allclose(np.sort(parts["visits"].rate[:, 0]), [1, 5], atol=0.4)
+
+
+def test_columns_are_matched_by_name_and_levels_by_value(animals):
+    frame, model, result = animals
+    expected = jaxem.log_prob(model, result.params, frame)
+    other = frame.iloc[:, ::-1].assign(extra="x", coat=pd.Categorical(frame.coat, ["spotted", "bald", "plain"]))
+    assert_array_equal(jaxem.log_prob(model, result.params, other), expected)
+    assert_array_equal(jaxem.log_prob(model, result.params, pl.DataFrame(other.to_dict("list"))), expected)
+    assert_allclose(jax.jit(jaxem.log_prob)(model, result.params, jaxem.encode(model, other)), expected, rtol=1e-6)
+    in_order = frame.assign(coat=frame.coat == "spotted").to_numpy(float)
+    assert_array_equal(jaxem.log_prob(model, result.params, in_order), expected)
+
+
+@either_library
+def test_weights_may_be_a_series(frame_of, animals):
+    frame, model, result = animals
+    frame = frame_of(frame.assign(count=np.arange(300) % 3).to_dict("list"))
+    stats = jaxem.statistics(model, result.params, jaxem.Data(frame, weights=frame["count"]))
+    assert_allclose(stats.log_likelihood, jaxem.log_prob(model, result.params, frame) @ (np.arange(300) % 3), rtol=1e-5)
+    assert jaxem.encode(model, jaxem.Data(frame, weights=frame["count"])).weights.sum() == 300
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda frame: frame.drop(columns="length"), "lacks the column 'length'"),
+        (lambda frame: pd.concat([frame, frame.wild], axis=1), "more than one column named 'wild'"),
+        (lambda frame: frame.replace("plain", "striped"), "'coat' has the unknown level 'striped'"),
+        (lambda frame: pl.DataFrame(frame.replace("plain", "striped").to_dict("list")), "unknown level 'striped'"),
+        (lambda frame: frame.assign(mass="heavy"), "'mass' must hold numbers"),
+        (
+            lambda frame: frame.assign(length=frame.length.where(frame.index != 7)),
+            "Row 7 has a null in column 'length'",
+        ),
+        (lambda frame: np.ones((300, 4)), "an array with the columns"),
+    ],
+)
+def test_a_bad_frame_is_an_error_that_names_the_cause(change, message, animals):
+    frame, model, result = animals
+    with pytest.raises(ValueError, match=message):
+        jaxem.log_prob(model, result.params, change(frame))
+
+
+@either_library
+@pytest.mark.parametrize(
+    ("table", "options", "message"),
+    [
+        ({}, {}, "no columns"),
+        ({"a": [None, None]}, {}, "'a' holds no values"),
+        ({"a": [NAN, NAN]}, {}, "'a' holds no values"),
+        ({"a": np.array(["2020-01-01"], "datetime64[ms]")}, {}, "'a' holds [Dd]ate"),
+        ({"a": [1.0]}, {"families": {"b": jaxem.Poisson()}}, "lacks the column 'b'"),
+        ({"a": [1.0]}, {"categorical": ["b"]}, "lacks the column 'b'"),
+        ({"a": [1.0]}, {"families": {"a": "poisson"}}, "'a' needs a family"),
+        ({"a": ["x"]}, {"families": {"a": jaxem.Gaussian()}}, "'a' holds categories"),
+        ({"a": ["x"]}, {"numeric": jaxem.Gaussian()}, "no numeric column"),
+        ({"a": [2.0], "numeric": [2]}, {"families": {"numeric": jaxem.Poisson()}}, "is taken"),
+        ({"a": [2], "b": [2]}, {"families": {"a": jaxem.Poisson(), ("a", "b"): jaxem.Poisson()}}, "two families"),
+    ],
+)
+def test_family_for_explains_what_it_cannot_model(frame_of, table, options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxem.family_for(frame_of(table), **options)
+
+
+@either_library
+def test_numbers_as_booleans_and_as_categories(frame_of):
+    frame = frame_of({"flag": [0, 1, 1], "share": [0.0, 0.5, 1.0], "answer": [5, 1, 10]})
+    model = model_for(frame, categorical="answer")
+    expected = [("flag", "boolean", None), ("share", "numeric", None), ("answer", "categorical", (1, 5, 10))]
+    assert list(model.family.columns) == expected
+    later = frame_of({"flag": [True, None], "share": [None, None], "answer": [10.0, NAN]})
+    assert_array_equal(jaxem.encode(model, later)["categorical"], [[2], [NAN]])
+
+
+def test_names_and_levels_that_are_not_text():
+    frame = pd.DataFrame({0: [1.0, 2.0, 9.0], 1: pd.cut([1, 2, 9], [0, 5, 10])})
+    model = model_for(frame)
+    assert model.family.columns[1] == ("1", "categorical", ("(0, 5]", "(5, 10]"))
+    assert_array_equal(jaxem.encode(model, frame[[1, 0]])["categorical"], [[0], [0], [1]])
+
+
+@either_library
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_numbers_decide_the_float_type(frame_of, dtype, x64):
+    frame = frame_of({"a": np.array([1.5, 2], dtype), "b": ["x", "y"], "c": [True, False]})
+    assert {part.dtype for part in jaxem.encode(model_for(frame), frame).values()} == {np.dtype(dtype)}
