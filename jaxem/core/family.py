@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -205,6 +205,16 @@ class Family(Node, abc.ABC):
     def take(self, params: Tree, index: Array) -> Tree:
         """The components at `index`, in that order."""
         return jax.tree.map(lambda leaf: leaf if len(leaf) == 1 else leaf[index], params)
+
+    # Families within a family.
+
+    def map_parts(self, function: Callable[["Family", Tree, Stats], Any], params: Tree, stats: Stats) -> Tree:
+        """`function(family, params, stats)` of each simple family within, in the shape of the parameters."""
+        return function(self, params, stats)
+
+    def centred(self, mean: Tree) -> "Family":
+        """This family with its statistics taken about the mean observation, if that makes them more accurate."""
+        return self
 
     # Distances between parameters, free of the data's units.
 

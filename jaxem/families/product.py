@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -197,6 +197,12 @@ class Product(Family):
 
     def take(self, params: Named, index: Array) -> Named:
         return self._each("take", params, index=index)
+
+    def map_parts(self, function: Callable[[Family, Tree, Stats], Any], params: Named, stats: Stats) -> Named:
+        return self._each("map_parts", self._same(function), params, stats["members"])
+
+    def centred(self, mean: Named) -> Family:
+        return self.replace(families=self._each("centred", mean))
 
     def units(self, params: Named) -> Named:
         return self._each("units", params)
