@@ -33,9 +33,12 @@ class CentredKernel(Kernel):
             return offsets * self.whitening[:, :, None]
         return matmul(self.whitening, offsets)
 
+    def distances(self, z: Array) -> Array:
+        """(k, t) squared Mahalanobis distances."""
+        return jnp.minimum(jnp.sum(jnp.square(z), 1), jnp.finfo(z.dtype).max)
+
     def log_prob(self, z: Array) -> Array:
-        squares = jnp.sum(jnp.square(z), 1)
-        return self.params.log_normalizer[:, None] - 0.5 * jnp.minimum(squares, jnp.finfo(z.dtype).max)
+        return self.params.log_normalizer[:, None] - 0.5 * self.distances(z)
 
     def sums(self, z: Array, q: Array) -> Stats:
         weighted = q[:, None] * z
@@ -106,6 +109,12 @@ class ExpandedKernel(LinearKernel):
         # Without the barrier XLA would work out y anew for every product.
         y = lax.optimization_barrier(jnp.concatenate([jnp.ones_like(y[:1]), y]))
         return y[i] * y[j]
+
+    def distances(self, features: Array) -> Array:
+        """(k, t) squared Mahalanobis distances."""
+        constant = -0.5 * jnp.sum(self.offset**2, -1, keepdims=True)
+        coefficients = jnp.where(jnp.arange(len(features)) == 0, constant, self.coefficients)
+        return jnp.maximum((-2 * coefficients) @ features, 0)
 
     def statistics(self, sums: Array) -> Stats:
         d = len(self.centre)

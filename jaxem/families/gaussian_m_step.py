@@ -7,31 +7,42 @@ variances, the pivots of the covariance, so clipping them is the exact constrain
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.core.family import Estimate
 from jaxem.core.kernel import Stats
 from jaxem.core.linalg import diagonal, ldl, matmul, unit_lower
 from jaxem.core.pytree import epsilon
 from jaxem.families.gaussian_params import GaussianParams
 
 
-def maximize(about: GaussianParams, stats: Stats) -> Estimate:
-    """New parameters of the anchor's structure. Scatter and pivots are in the anchor's whitened frame."""
+def maximize(about: GaussianParams, stats: Stats, mean: Array | None = None) -> tuple[GaussianParams, Array, Array]:
+    """New parameters of the anchor's structure; which entries of `log_scale` are floored; and whether it was rough.
+
+    The covariances are about `mean`, if it is given. `stats` may hold "mass", the total weight in the moments,
+    where that is not "count". Scatter and pivots are in the anchor's whitened frame.
+    """
     eps, full = epsilon(about.mean), about.slopes is not None
     shares = stats["count"] / stats["count"].sum()
-    live = (shares > 1e-30)[:, None]
+    live = is_live(stats["count"])[:, None]
     per_count = 1 / jnp.where(live, stats["count"][:, None], 1)
-    shift = jnp.where(live, stats["first"] * per_count, 0)
-    mean = about.mean + about.color(shift)
+    shift = pull = jnp.where(live, stats["first"] * per_count, 0)
+    mass = 1.0
+    if "mass" in stats:
+        mass = jnp.where(live, stats["mass"][:, None] * per_count, 1)
+        shift = pull / mass
+    if mean is None:
+        mean, outer = about.mean + about.color(shift), _outer(pull, shift, full)
+    else:
+        miss = shift - about.whiten(mean - about.mean)
+        outer = _outer(pull, shift, full) - _outer(mass * miss, miss, full)
     if full:
         second = stats["second"] * per_count[..., None]
-        scatter, squares = second - shift[:, :, None] * shift[:, None], diagonal(second)
+        scatter, squares = second - outer, diagonal(second)
         variance = jnp.sum(matmul(about.cholesky, scatter) * about.cholesky, -1)
     else:
         squares = stats["second"] * per_count
-        scatter = squares - shift**2
+        scatter = squares - outer
         variance = scatter * about.scale**2
     error = stats["error"][:, None] * per_count
-    own, shared = lax.stop_gradient(_floors(mean, jnp.maximum(variance, 0), shares))
+    own, shared = lax.stop_gradient(least_scales(mean, jnp.maximum(variance, 0), shares))
     own, shared = (own / about.scale) ** 2, (shared / about.scale) ** 2
     # One step cannot resolve a variance that is lost in the rounding of its own sums.
     floor = lax.stop_gradient(jnp.maximum(own, 64 * eps * squares + 4 * error))
@@ -47,11 +58,7 @@ def maximize(about: GaussianParams, stats: Stats) -> Estimate:
         live = jnp.ones((1, 1), bool)
 
     lower, pivots = ldl(scatter, floor) if full else (None, scatter)
-    floored = pivots <= floor
-    # A column that no component can resolve is constant or copied. It gets the same variance in all, so that
-    # it favours none, and a variance wide enough to drown its rounding errors. Widening could raise F.
-    redundant = jnp.all(floored | ~live, 0)
-    pivots = jnp.where(floored, jnp.where(redundant, jnp.maximum(floor, jnp.minimum(shared, 1)), floor), pivots)
+    pivots, floored = rest_on_floor(pivots, floor, shared, live)
     log_scale = about.log_scale + jnp.where(live, 0.5 * jnp.log(pivots), 0)
     slopes = None
     if lower is not None:
@@ -59,10 +66,29 @@ def maximize(about: GaussianParams, stats: Stats) -> Estimate:
         slopes = matmul(unit_lower(about.slopes), lower * (scale[:, :, None] / scale[:, None]))
         slopes = jnp.where(live[..., None], slopes, about.slopes)
     rough = jnp.any(live & ((squares > 64 * pivots) | (error > 0.01 * pivots)))
-    return Estimate(GaussianParams(mean, log_scale, slopes), jnp.sum(floored & live, 1), rough)
+    return GaussianParams(mean, log_scale, slopes), floored, rough
 
 
-def _floors(mean: Array, variance: Array, shares: Array) -> tuple[Array, Array]:
+def rest_on_floor(pivots: Array, floor: Array, shared: Array, live: Array) -> tuple[Array, Array]:
+    """Variances, relative to the anchor's, raised to their floor; and which ones of live components were."""
+    floored = pivots <= floor
+    # A column that no component can resolve is constant or copied. It gets the same variance in all, so that
+    # it favours none, and a variance wide enough to drown its rounding errors. Widening could raise F.
+    redundant = jnp.all(floored | ~live, 0)
+    floor = jnp.where(redundant, jnp.maximum(floor, jnp.minimum(shared, 1)), floor)
+    return jnp.where(floored, floor, pivots), floored & live
+
+
+def is_live(count: Array) -> Array:
+    """(k,) which components have any weight to speak of."""
+    return count / count.sum() > 1e-30
+
+
+def _outer(a: Array, b: Array, full: bool) -> Array:
+    return a[:, :, None] * b[:, None] if full else a * b
+
+
+def least_scales(mean: Array, variance: Array, shares: Array) -> tuple[Array, Array]:
     """Least standard deviations: (k, d) for each component, and (d,) for columns that are redundant in all."""
     eps, least = epsilon(mean), 4 * float(jnp.finfo(mean.dtype).tiny) ** 0.5
     centre = jnp.sum(shares[:, None] * mean, 0)

@@ -25,6 +25,11 @@ class GaussianParams(Params):
     value_names = ("mean", "covariance")
 
     @property
+    def plain(self) -> "GaussianParams":
+        """The form that kernels take, which these parameters already have."""
+        return self
+
+    @property
     def scale(self) -> Array:
         """(k, d) standard deviation of each column, given those before it."""
         return jnp.broadcast_to(jnp.exp(self.log_scale), self.mean.shape)
@@ -64,3 +69,36 @@ class GaussianParams(Params):
     def color(self, z: Array) -> Array:
         """(k, d) whitened offsets in the units of the data."""
         return z * self.scale if self.slopes is None else matvec(self.cholesky, z)
+
+    def whiten(self, offset: Array) -> Array:
+        """The inverse of `color`."""
+        return offset * self.whitening if self.slopes is None else matvec(self.whitening, offset)
+
+    def with_covariances(self, log_scale: Array, slopes: Array | None) -> "GaussianParams":
+        """These means with a (k, d) `log_scale` and slopes that already share what they should."""
+        owners, columns = self.log_scale.shape
+        slopes = None if self.slopes is None or slopes is None else slopes[:owners]
+        return GaussianParams(self.mean, log_scale[:owners, :columns], slopes)
+
+    def standardize(self, change: "GaussianParams") -> "GaussianParams":
+        """A change of the leaves in units that one observation can just detect."""
+        slopes = None if self.slopes is None else self.standardize_slopes(change.slopes)
+        return GaussianParams(self.whiten(change.mean), change.log_scale * self._scale_information**0.5, slopes)
+
+    def unstandardize(self, step: "GaussianParams") -> "GaussianParams":
+        """The inverse of `standardize`."""
+        slopes = None if self.slopes is None else self.unstandardize_slopes(step.slopes)
+        return GaussianParams(self.color(step.mean), step.log_scale / self._scale_information**0.5, slopes)
+
+    def standardize_slopes(self, change: Array) -> Array:
+        owners = len(change)
+        return matmul(self.whitening[:owners], jnp.tril(change, -1) * self.scale[:owners, None])
+
+    def unstandardize_slopes(self, step: Array) -> Array:
+        owners = len(step)
+        return matmul(self.cholesky[:owners], jnp.tril(step, -1)) / self.scale[:owners, None]
+
+    @property
+    def _scale_information(self) -> float:
+        """The Fisher information of a log scale: 2 for each column that it serves."""
+        return 2 * self.mean.shape[1] / self.log_scale.shape[1]

@@ -1,2 +1,227 @@
-# PLACEHOLDER
-StudentT = None
+"""Multivariate Student-t components."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxem.core.control import is_concrete
+from jaxem.core.family import Estimate, Family, Values, as_floats
+from jaxem.core.kernel import Kernel, Stats
+from jaxem.core.pytree import Node, Params, Tree
+from jaxem.families import student_t_df as tails
+from jaxem.families.gaussian_base import Elliptical, normal_offsets
+from jaxem.families.gaussian_estimate import hold
+from jaxem.families.gaussian_missing import Conditioned
+from jaxem.families.gaussian_values import fixed_value
+
+_START_DF = 10.0
+
+
+class StudentParams(Params):
+    """Attributes:
+    normal: The locations and scale matrices, as the parameters of normal components.
+    log_df: (k,).
+    """
+
+    normal: Any
+    log_df: Array
+
+    value_names = ("mean", "scale", "df")
+
+    @property
+    def mean(self) -> Array:
+        """(k, d) locations, which are the means if df > 1."""
+        return self.normal.mean
+
+    @property
+    def scale(self) -> Array:
+        """(k, d, d). The covariance is df / (df − 2) times this."""
+        return self.normal.covariance
+
+    @property
+    def cholesky(self) -> Array:
+        """(k, d, d) lower-triangular factor of `scale`."""
+        return self.normal.cholesky
+
+    @property
+    def df(self) -> Array:
+        """(k,) degrees of freedom."""
+        return jnp.exp(self.log_df)
+
+
+class _Distances(Node):
+    """The normal kernel's view of a tile, its (k, t) squared distances δ, and log(1 + δ / df)."""
+
+    rows: Any
+    distance: Array
+    stretch: Array
+
+
+class StudentKernel(Kernel):
+    """A normal kernel whose rows are weighted by their expected precision, (df + d) / (df + δ).
+
+    Attributes:
+        tail: (k, 1) 1 / df.
+        dimensions: The numbers of cells that a row may have: d, or 0 to d if some can be missing.
+        constants: (k, dimensions) `log_constant` for each.
+    """
+
+    normal: Any
+    log_normalizer: Array
+    tail: Array
+    dimensions: Array
+    constants: Array
+
+    @classmethod
+    def of(cls, normal: Kernel, params: StudentParams, missing: bool) -> "StudentKernel":
+        d, tail = params.mean.shape[1], jnp.exp(-params.log_df)[:, None]
+        dimensions = jnp.arange(0 if missing else d, d + 1, dtype=tail.dtype)
+        return cls(normal, params.normal.plain.log_normalizer, tail, dimensions, tails.log_constant(tail, dimensions))
+
+    def view(self, x: Array) -> _Distances:
+        rows = self.normal.view(x)
+        distance = jnp.minimum(self.normal.distances(rows), jnp.finfo(x.dtype).max / 1e4)
+        return _Distances(rows, distance, jnp.log1p(distance * self.tail))
+
+    def _cells(self, x: _Distances) -> Array:
+        """How many cells each row has."""
+        if isinstance(x.rows, Conditioned):
+            return jnp.sum(~x.rows.hidden, 0, dtype=x.distance.dtype)
+        return self.dimensions
+
+    def log_prob(self, x: _Distances) -> Array:
+        d = self._cells(x)
+        if isinstance(x.rows, Conditioned):
+            peak = x.rows.log_normalizer + self.constants @ (d == self.dimensions[:, None]).astype(d.dtype)
+        else:
+            peak = self.log_normalizer[:, None] + self.constants
+        return peak - tails.decay(self.tail, d, x.stretch)
+
+    def sums(self, x: _Distances, q: Array) -> Stats:
+        d = self._cells(x)
+        scaled = q * ((1 + d * self.tail) / (1 + x.distance * self.tail))
+        if isinstance(x.rows, Conditioned):
+            normal, counts = self.normal.sums(x.rows, q, scaled), q @ (d[:, None] == self.dimensions).astype(q.dtype)
+        else:
+            normal, counts = self.normal.sums(x.rows, scaled), q.sum(1, keepdims=True)
+        slopes = tails.row_slopes(self.tail, d, x.distance, x.stretch)
+        return {"normal": normal, "counts": counts} | {name: jnp.sum(q * slope, 1) for name, slope in slopes.items()}
+
+    def statistics(self, sums: Stats) -> Stats:
+        stats, counts = self.normal.statistics(sums["normal"]), sums["counts"]
+        constant = tails.constant_slopes(self.tail, self.dimensions)
+        slopes = {name: sums[name] + jnp.sum(counts * slope, 1) for name, slope in constant.items()}
+        return stats | slopes | {"mass": stats["count"], "count": counts.sum(1), "coupling": sums["coupling"]}
+
+    def noise(self) -> Array:
+        return self.normal.noise()
+
+
+class StudentT(Elliptical):
+    """Student-t components with values `mean` (k, d), `scale` (k, d, d) and `df` (k,) (Peel and McLachlan, 2000).
+
+    The density falls as (1 + δ / df) ** -((df + d) / 2) at a squared Mahalanobis distance δ, so outliers pull
+    little on the fit. The degrees of freedom are fitted between 0.1 and a million, unless `fixed={"df": 4}`.
+
+    Attributes:
+        covariance: The structure of the scale matrices, as for `Gaussian`.
+        min_variance: The least eigenvalue that a fitted scale matrix may have.
+        prior: A `NormalInverseWishart` on the means and scale matrices.
+        fixed: Entries of `mean` or `df`, or whole matrices as `scale` or `cholesky`.
+        missing: Whether NaN means missing at random.
+    """
+
+    matrix_name = "scale"
+    other_names = ("df",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fixed and "df" in self.fixed:
+            _check_df(self.fixed["df"], free=True)
+
+    def kernel(self, params: StudentParams) -> Kernel:
+        return StudentKernel.of(super().kernel(params.normal), params, self.missing)
+
+    def fast_kernel(self, params: StudentParams, log_weights: Array, precise: bool) -> tuple[Kernel, Array] | None:
+        offer = super().fast_kernel(params.normal, log_weights, precise)
+        return None if offer is None else (StudentKernel.of(offer[0], params, self.missing), offer[1])
+
+    def maximize(self, about: StudentParams, stats: Stats) -> Estimate:
+        best = super().maximize(about.normal, stats)
+        growth = 2 * jnp.mean(about.normal.log_scale - best.params.log_scale, 1)
+        log_df = tails.next_log_df(about.log_df, stats, growth, about.mean.shape[1])
+        return best.replace(params=StudentParams(best.params, self._hold_df(log_df)))
+
+    def log_prior(self, params: StudentParams) -> Array | float:
+        return super().log_prior(params.normal)
+
+    def width(self, x: Array, k: int) -> int:
+        return super().width(x, k) + 2 * k
+
+    def sample(self, params: StudentParams, z: Array, key: Array, given: None) -> Array:
+        direction, radius = jax.random.split(key)
+        half = params.df[z] / 2
+        log_precision = jax.random.loggamma(radius, half, dtype=half.dtype) - jnp.log(half)
+        return params.mean[z] + normal_offsets(params.normal.plain, z, direction) * jnp.exp(-log_precision / 2)[:, None]
+
+    def impute(self, params: StudentParams, x: Array, q: Array) -> Array:
+        return super().impute(params.normal, x, q)
+
+    def marginal(self, params: StudentParams, columns: tuple[Any, ...]) -> tuple[Family, StudentParams]:
+        family, normal = super().marginal(params.normal, columns)
+        return family, params.replace(normal=normal)
+
+    def condition(self, params: StudentParams, x: Array, columns: tuple[Any, ...]) -> tuple[Family, StudentParams]:
+        """Each given cell adds a degree of freedom, and a distant row widens the scale (Ding, 2016)."""
+        family, normal, row = self._condition(params.normal.plain, x, columns)
+        df = params.df + jnp.sum(~row.hidden, dtype=params.df.dtype)
+        widening = 0.5 * jnp.log((params.df + jnp.sum(row.z**2, (1, 2))) / df)
+        log_scale, slopes = normal.log_scale + widening[:, None], normal.slopes
+        if slopes is not None:
+            slopes = jnp.broadcast_to(slopes, (len(df), *slopes.shape[1:]))
+        name = "full" if self.has_slopes else "spherical" if self.structure.shape == "I" else "diag"
+        normal = normal.replace(log_scale=log_scale, slopes=slopes)
+        return family.replace(covariance=name), StudentParams(normal, jnp.log(df))
+
+    def blank(self, x: Array, weights: Array, k: int, key: Array) -> StudentParams:
+        return StudentParams(super().blank(x, weights, k, key), jnp.full(k, np.log(_START_DF), x.dtype))
+
+    def params(self, values: Values, k: int) -> StudentParams:
+        normal, df = super().params(values, k), as_floats(values["df"])
+        if df.shape not in ((), (k,)):
+            raise ValueError(f"df must be a number or have shape ({k},), but has shape {df.shape}.")
+        _check_df(df)
+        return StudentParams(normal, jnp.broadcast_to(jnp.log(df.astype(normal.mean.dtype)), (k,)))
+
+    def _hold_df(self, log_df: Array) -> Array:
+        return hold(log_df, jnp.log(fixed_value(self.fixed, "df", log_df))) if self.fixed else log_df
+
+    def constrain(self, params: StudentParams, k: int) -> StudentParams:
+        return StudentParams(super().constrain(params.normal, k), self._hold_df(params.log_df))
+
+    def stored_values(self, params: StudentParams) -> Values:
+        return super().stored_values(params.normal) | {"df": params.df}
+
+    def num_params(self, params: StudentParams) -> Array:
+        return super().num_params(params.normal) + self.is_free("df", params.df.shape).sum()
+
+    def standardize(self, about: StudentParams, change: StudentParams) -> Tree:
+        return StudentParams(about.normal.standardize(change.normal), change.log_df / _df_unit(about))
+
+    def unstandardize(self, about: StudentParams, step: StudentParams) -> Tree:
+        return StudentParams(about.normal.unstandardize(step.normal), step.log_df * _df_unit(about))
+
+
+def _df_unit(params: StudentParams) -> Array:
+    """The change of log df that one observation can just detect."""
+    return params.df * tails.information(1 / params.df, params.mean.shape[1]) ** -0.5
+
+
+def _check_df(df: Array, free: bool = False) -> None:
+    if is_concrete(df):
+        values = np.asarray(df)
+        if not np.all(((values > 0) & (values < np.inf)) | (free & np.isnan(values))):
+            raise ValueError(f"df must be positive and finite, but is {values}. For infinite df, use Gaussian.")

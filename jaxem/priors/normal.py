@@ -1,2 +1,94 @@
-# PLACEHOLDER
-NormalInverseWishart = None
+"""The prior on a mean and a covariance."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import gammaln
+
+from jaxem.core.control import is_concrete
+from jaxem.core.family import as_floats
+from jaxem.core.linalg import diagonal_matrix, ldl
+from jaxem.core.pytree import Node, cast
+
+
+class NormalInverseWishart(Node):
+    """Σ ~ InverseWishart(df, scale) and μ | Σ ~ Normal(mean, Σ / strength).
+
+    With n rows of mean x̄ and scatter W, the posterior mode of a full covariance is (Fraley and Raftery, 2007)
+
+        (scale + W + n · strength / (n + strength) · (x̄ − mean)(x̄ − mean)ᵀ) / (n + df + d + 2).
+
+    Other structures maximise the same density among their own matrices.
+
+    Attributes:
+        mean: A number, (d,) or (k, d).
+        strength: How many rows the mean is worth: a positive number, or (k,).
+        df: Degrees of freedom, more than d − 1: a number, or (k,).
+        scale: A positive definite (d, d) or (k, d, d) matrix; or its diagonal, as a number or (d,).
+    """
+
+    mean: Any
+    strength: Any
+    df: Any
+    scale: Any
+
+    def __post_init__(self) -> None:
+        self._set(**{name: as_floats(value) for name, value in vars(self).items()})
+        if not is_concrete(self):
+            return
+        mean, strength, df, scale = map(np.asarray, (self.mean, self.strength, self.df, self.scale))
+        if not all(np.isfinite(value).all() for value in (mean, strength, df, scale)):
+            raise ValueError("The values of NormalInverseWishart must be finite.")
+        if np.any(strength <= 0):
+            raise ValueError(f"strength must be positive, but is {strength}. A small one makes the mean's prior vague.")
+        matrix = scale if scale.ndim > 1 else np.diag(np.atleast_1d(scale))
+        if not _is_positive_definite(matrix):
+            raise ValueError(f"scale must be symmetric and positive definite, but is {scale}.")
+        self.check_df(max(matrix.shape[-1], np.atleast_1d(mean).shape[-1]))
+
+    @classmethod
+    def for_data(cls, x: Any, k: int) -> "NormalInverseWishart":
+        """Fraley and Raftery's weak prior for k components, from the moments of (n, d) data. NaN is left out."""
+        x = as_floats(x).reshape(len(x), -1)
+        d, mean = x.shape[1], jnp.nanmean(x, 0)
+        centred = jnp.nan_to_num(x - mean)
+        centred /= jnp.sqrt(jnp.sum(~jnp.isnan(x), 0).astype(x.dtype) - 1)
+        return cls(mean, 0.01, d + 2, jnp.matmul(centred.T, centred, precision="highest") / k ** (2 / d))
+
+    def check_df(self, d: int) -> None:
+        """Raise `ValueError` if the prior is improper for d columns."""
+        if is_concrete(self.df) and np.any(np.asarray(self.df) <= d - 1):
+            raise ValueError(f"df must exceed d - 1 = {d - 1}, but is {self.df}.")
+
+    def expand(self, like: Array) -> "NormalInverseWishart":
+        """The prior with every axis written out, for (k, d) means of this type."""
+        k, d = like.shape
+        full = {"mean": (k, d), "strength": (k,), "df": (k,), "scale": (k, d, d) if self.scale.ndim > 1 else (d,)}
+        for name, shape in full.items():
+            found = jnp.shape(getattr(self, name))
+            if found != shape[len(shape) - len(found) :]:
+                raise ValueError(f"The prior's {name} has shape {found}, which does not suit k = {k} and d = {d}.")
+        prior = self.replace(**{name: jnp.broadcast_to(getattr(self, name), shape) for name, shape in full.items()})
+        if self.scale.ndim < 2:
+            prior = prior.replace(scale=jnp.broadcast_to(diagonal_matrix(prior.scale), (k, d, d)))
+        return cast(prior, like.dtype)
+
+    def log_normalizers(self) -> tuple[Array, Array]:
+        """(k,) constants of the log densities of the mean and of the covariance, for an expanded prior."""
+        d = self.mean.shape[1]
+        log_determinant = jnp.sum(jnp.log(ldl(self.scale / 2)[1]), -1)
+        gammas = gammaln((self.df[:, None] - jnp.arange(d, dtype=self.df.dtype)) / 2).sum(1)
+        log_gamma = gammas + d * (d - 1) / 4 * math.log(math.pi)
+        return d / 2 * jnp.log(self.strength / (2 * math.pi)), self.df / 2 * log_determinant - log_gamma
+
+
+def _is_positive_definite(matrix: np.ndarray) -> bool:
+    if matrix.shape[-1] != matrix.shape[-2] or np.any(np.diagonal(matrix, 0, -2, -1) <= 0):
+        return False
+    spread = np.sqrt(np.diagonal(matrix, 0, -2, -1).astype(float))
+    correlation = matrix / spread[..., None] / spread[..., None, :]
+    symmetric = np.allclose(correlation, correlation.swapaxes(-1, -2), atol=1e-4)
+    return symmetric and bool(np.linalg.eigvalsh(correlation).min() > 0)
