@@ -22,7 +22,6 @@ from jaxem.families.gaussian_linalg import triangular
 from jaxem.families.gaussian_params import GaussianParams
 from jaxem.families.gaussian_values import (
     column_moments,
-    fixed_value,
     least_variance,
     place_row,
     split_columns,
@@ -55,9 +54,7 @@ class FactorAnalyzer(Family):
         if str(self.noise).lower() not in ("diag", "spherical"):
             raise ValueError(f"noise must be 'diag' or 'spherical', not {self.noise!r}.")
         self._set(noise=self.noise.lower())
-        if self.prior is not None:
-            raise ValueError("FactorAnalyzer has no conjugate prior. To keep the noise from 0, use min_variance.")
-        check_names(self.fixed or {}, FactorParams.value_names, "fixed in FactorAnalyzer", complete=False)
+        self.check_options(FactorParams.value_names)
         if self.fixed and "noise" in self.fixed:
             self._check_noise(self.fixed["noise"], free=True)
 
@@ -151,7 +148,7 @@ class FactorAnalyzer(Family):
 
     def _pins(self, like: FactorParams) -> FactorParams:
         """The leaves that `fixed` holds, and NaN for the others."""
-        mean, loadings, noise = (fixed_value(self.fixed, name, getattr(like, name)) for name in like.value_names)
+        mean, loadings, noise = (self.held(name, getattr(like, name)) for name in like.value_names)
         return FactorParams(mean, loadings, self._log_scale(noise))
 
     def constrain(self, params: FactorParams, k: int) -> FactorParams:

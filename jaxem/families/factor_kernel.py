@@ -104,7 +104,9 @@ class FactorKernel(Kernel):
         precision = identity + (a.mT[:, :, None] * a.mT[:, None]).transpose(1, 2, 0, 3) @ known
         spread, factors, log_determinant = solve_rows(precision, (a.mT @ y).swapaxes(0, 1), 0.5)
         factors = factors.swapaxes(0, 1)
-        return Scores(factors, (y - matmul(a, factors)) * known, -log_widths @ known - log_determinant / 2, known, spread)
+        return Scores(
+            factors, (y - matmul(a, factors)) * known, -log_widths @ known - log_determinant / 2, known, spread
+        )
 
     def log_prob(self, x: Scores) -> Array:
         distance = jnp.sum(x.errors**2, 1) + jnp.sum(x.factors**2, 1)

@@ -39,7 +39,9 @@ def maximize(about: FactorParams, stats: Stats, free: FactorParams, min_variance
     shared, weights = (shared / scale) ** 2, jnp.where(seen, count, 0)
     weights = jnp.where(live, weights / jnp.where(seen.any(1), weights.sum(1), 1)[:, None], 1 / d)
     if about.log_scale.shape[1] < d:
-        noise, variance, squares, floor = (jnp.sum(weights * a, 1, keepdims=True) for a in (noise, variance, squares, floor))
+        noise, variance, squares, floor = (
+            jnp.sum(weights * a, 1, keepdims=True) for a in (noise, variance, squares, floor)
+        )
         shared = shared.min(1, keepdims=True)
     if min_variance is not None:
         floor = jnp.maximum(floor, jnp.asarray(min_variance, floor.dtype) * jnp.exp(-2 * about.log_scale))

@@ -28,7 +28,6 @@ from jaxem.families.gaussian_values import (
     check_fixed_matrices,
     check_matrices,
     column_moments,
-    fixed_value,
     from_matrices,
     least_variance,
     nothing_held,
@@ -57,13 +56,10 @@ class Elliptical(Family):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(covariance=standard_name(self.covariance), min_variance=least_variance(self.min_variance))
-        if self.prior is not None and not isinstance(self.prior, NormalInverseWishart):
-            raise ValueError(f"The prior of {type(self).__name__} must be a NormalInverseWishart, not {self.prior!r}.")
-        if self.fixed:
-            name = self._matrix_in(self.fixed)
-            check_names(self.fixed, ("mean", name, *self.other_names), f"fixed in {type(self).__name__}", False)
-            if name in self.fixed:
-                check_fixed_matrices(self.fixed[name], name, self.covariance)
+        name = self._matrix_in(fixed := self.fixed or {})
+        self.check_options(("mean", name, *self.other_names), NormalInverseWishart)
+        if name in fixed:
+            check_fixed_matrices(fixed[name], name, self.covariance)
 
     @property
     def structure(self) -> Structure:
@@ -153,8 +149,6 @@ class Elliptical(Family):
     def _check_columns(self, d: int) -> None:
         if self.covariance in ONE_COLUMN and d > 1:
             raise ValueError(f"The structure {self.covariance!r} is for one column, but there are {d}.")
-        if self.prior is not None:
-            self.prior.check_df(d)
 
     def min_rows(self, x: Tree) -> int:
         own_shape = self.has_slopes and "V" in self.structure[1:]
@@ -186,7 +180,7 @@ class Elliptical(Family):
     def _pins(self, like: NormalParams) -> NormalParams:
         """The leaves that `fixed` holds, and NaN for the others."""
         fixed = self.fixed or {}
-        pins = nothing_held(like).replace(mean=fixed_value(fixed, "mean", like.mean))
+        pins = nothing_held(like).replace(mean=self.held("mean", like.mean))
         if (name := self._matrix_in(fixed)) not in fixed:
             return pins
         held, free = self._from_matrices(pins.mean, fixed[name], name), self._free_matrices(like)

@@ -1,7 +1,6 @@
 """Between the values that people read and the leaves of normal parameters."""
 
 import numbers
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -73,15 +72,6 @@ def least_variance(value: Any) -> Any:
     if not isinstance(value, numbers.Real | Array | np.ndarray) or np.ndim(value) or not 0 <= float(value) < np.inf:
         raise ValueError(f"min_variance must be one number of at least 0, not {value!r}.")
     return float(value)
-
-
-def fixed_value(fixed: Mapping[str, Any] | None, name: str, like: Any) -> Array:
-    """A fixed value in the shape and type of `like`: NaN where it is free."""
-    value = jnp.asarray((fixed or {}).get(name, jnp.nan), like.dtype)
-    pairs = zip(value.shape[::-1], like.shape[::-1], strict=False)
-    if value.ndim > len(like.shape) or any(found not in (1, wanted) for found, wanted in pairs):
-        raise ValueError(f"The fixed {name} has shape {value.shape}, which does not suit shape {like.shape}.")
-    return jnp.broadcast_to(value, like.shape)
 
 
 def nothing_held(params: Any) -> Any:

@@ -140,7 +140,9 @@ class NoisyGaussian(Elliptical):
 
     def sample(self, params: NormalParams, z: Array, key: Array, given: Any) -> Observed:
         if given is None:
-            raise ValueError("NoisyGaussian samples with given=noise or (noise, projection). Zero noise gives v itself.")
+            raise ValueError(
+                "NoisyGaussian samples with given=noise or (noise, projection). Zero noise gives v itself."
+            )
         signal, error = jax.random.split(key)
         values = params.mean[z] + normal_offsets(params.plain, z, signal)
         given = given if isinstance(given, tuple) else (given,)

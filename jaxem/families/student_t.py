@@ -15,7 +15,6 @@ from jaxem.families import student_t_df as tails
 from jaxem.families.gaussian_base import Elliptical, normal_offsets
 from jaxem.families.gaussian_estimate import hold
 from jaxem.families.gaussian_missing import Conditioned
-from jaxem.families.gaussian_values import fixed_value
 
 _START_DF = 10.0
 
@@ -197,7 +196,7 @@ class StudentT(Elliptical):
         return StudentParams(normal, jnp.broadcast_to(jnp.log(df.astype(normal.mean.dtype)), (k,)))
 
     def _hold_df(self, log_df: Array) -> Array:
-        return hold(log_df, jnp.log(fixed_value(self.fixed, "df", log_df))) if self.fixed else log_df
+        return hold(log_df, jnp.log(self.held("df", log_df))) if self.fixed else log_df
 
     def constrain(self, params: StudentParams, k: int) -> StudentParams:
         return StudentParams(super().constrain(params.normal, k), self._hold_df(params.log_df))

@@ -26,7 +26,7 @@ class NormalInverseWishart(Node):
     Attributes:
         mean: A number, (d,) or (k, d).
         strength: How many rows the mean is worth: a positive number, or (k,).
-        df: Degrees of freedom, more than d − 1: a number, or (k,).
+        df: Degrees of freedom: a number, or (k,). Up to d − 1 the prior is improper, and has no constant.
         scale: A positive definite (d, d) or (k, d, d) matrix; or its diagonal, as a number or (d,).
     """
 
@@ -47,7 +47,8 @@ class NormalInverseWishart(Node):
         matrix = scale if scale.ndim > 1 else np.diag(np.atleast_1d(scale))
         if not _is_positive_definite(matrix):
             raise ValueError(f"scale must be symmetric and positive definite, but is {scale}.")
-        self.check_df(max(matrix.shape[-1], np.atleast_1d(mean).shape[-1]))
+        if np.any(df < 0):
+            raise ValueError(f"df must be at least 0, but is {df}.")
 
     @classmethod
     def for_data(cls, x: Any, k: int) -> "NormalInverseWishart":
@@ -57,11 +58,6 @@ class NormalInverseWishart(Node):
         centred = jnp.nan_to_num(x - mean)
         centred /= jnp.sqrt(jnp.sum(~jnp.isnan(x), 0).astype(x.dtype) - 1)
         return cls(mean, 0.01, d + 2, jnp.matmul(centred.T, centred, precision="highest") / k ** (2 / d))
-
-    def check_df(self, d: int) -> None:
-        """Raise `ValueError` if the prior is improper for d columns."""
-        if is_concrete(self.df) and np.any(np.asarray(self.df) <= d - 1):
-            raise ValueError(f"df must exceed d - 1 = {d - 1}, but is {self.df}.")
 
     def expand(self, like: Array) -> "NormalInverseWishart":
         """The prior with every axis written out, for (k, d) means of this type."""
@@ -82,7 +78,8 @@ class NormalInverseWishart(Node):
         log_determinant = jnp.sum(jnp.log(ldl(self.scale / 2)[1]), -1)
         gammas = gammaln((self.df[:, None] - jnp.arange(d, dtype=self.df.dtype)) / 2).sum(1)
         log_gamma = gammas + d * (d - 1) / 4 * math.log(math.pi)
-        return d / 2 * jnp.log(self.strength / (2 * math.pi)), self.df / 2 * log_determinant - log_gamma
+        of_covariance = jnp.where(self.df > d - 1, self.df / 2 * log_determinant - log_gamma, 0)
+        return d / 2 * jnp.log(self.strength / (2 * math.pi)), of_covariance
 
 
 def _is_positive_definite(matrix: np.ndarray) -> bool:
