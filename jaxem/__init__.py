@@ -11,6 +11,7 @@ from jaxem.algorithms.gradient import Gradient
 from jaxem.algorithms.hard import Hard
 from jaxem.algorithms.incremental import Incremental
 from jaxem.algorithms.online import Online
+from jaxem.algorithms.quasi_newton import QuasiNewton
 from jaxem.algorithms.sparse import Sparse
 from jaxem.algorithms.squarem import Squarem
 from jaxem.algorithms.stochastic import Stochastic
@@ -116,6 +117,7 @@ __all__ = [
     "Poisson",
     "PoissonRegression",
     "Product",
+    "QuasiNewton",
     "Result",
     "Sparse",
     "Squarem",

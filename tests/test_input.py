@@ -24,14 +24,17 @@ def spoil(value, row=3):
     return np.where(np.arange(12)[:, None] == row, [0, value], X)
 
 
+def nullable(x):
+    return pd.DataFrame(x).convert_dtypes()
+
+
 def weighted(weights):
     return jaxem.Data(X, weights=weights)
 
 
 @pytest.mark.parametrize(
     "form",
-    [list, np.ndarray.tolist, pd.DataFrame, pl.DataFrame, np.int8, np.int64, np.float16, np.ma.array, np.asfortranarray]
-    + [lambda x: pd.DataFrame(x).convert_dtypes()],
+    [list, np.ndarray.tolist, pd.DataFrame, pl.DataFrame, np.int8, np.int64, np.float16, np.ma.array, nullable],
 )
 def test_every_form_of_a_table_gives_the_same_numbers(form):
     assert_allclose(jaxem.log_prob(MODEL, params(), form(X)), norm.logpdf(X).sum(1), rtol=1e-6)

@@ -42,10 +42,15 @@ class Space(Node):
         points = jnp.where(known, points - centre, 0)
         variance = jnp.sum(shares * points**2, 1, keepdims=True)
         standard = points * jnp.where(variance > 0, lax.rsqrt(variance), 0)
-        lower, pivots = ldl((shares * standard) @ standard.T, 1e-5)
-        whitening = invert_unit_lower(lower) * jnp.where(pivots > 1e-5, lax.rsqrt(pivots), 0)[:, None]
-        both = jnp.stack([standard, matmul(whitening, standard)])
+        both = jnp.stack([standard, _decorrelated(standard, shares)])
         return cls(both, shares, units.labels, model.family.seed_rows(units.x))
+
+
+def _decorrelated(points: Array, shares: Array) -> Array:
+    if len(points) > 64:  # there it would cost p³, and mostly blow up noise
+        return points
+    lower, pivots = ldl((shares * points) @ points.T, 1e-5)
+    return matmul(invert_unit_lower(lower) * jnp.where(pivots > 1e-5, lax.rsqrt(pivots), 0)[:, None], points)
 
 
 def num_candidates(k: int) -> int:
