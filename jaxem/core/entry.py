@@ -94,19 +94,20 @@ def _call(
 
 def first_fault(model: Model, data: Data) -> tuple[int, str, str] | None:
     """The first bad row of concrete data, what is wrong with it, and how many of the rows are like it."""
-    data, layout = jax.lax.stop_gradient(data), layout_of(data)
-    faults = jax.device_get(_faults(model, data, layout and layout._replace(axes=())))
+    data, layout = jax.tree.map(jnp.asarray, jax.lax.stop_gradient(data)), layout_of(data)
+    faults = _locate(model, data) if layout is None else _locate_sharded(model, data, layout._replace(axes=()))
     found = [(int(row), cause, f"{count} of {n}") for cause, (row, count, n) in faults.items() if count]
     return min(found, key=lambda fault: fault[0], default=None)
 
 
-@compiled("layout")
-def _faults(model: Model, data: Data, layout: Layout | None) -> Any:
-    def locate(model: Model, data: Data, _: None) -> Any:
-        faults = model.faults(data, float_type(data.x))
-        return OrderedDict((cause, (mask.argmax(), mask.sum(), len(mask))) for cause, mask in faults.items())
+def _locate(model: Model, data: Data, axis_name: None = None) -> Any:
+    faults = model.faults(data, float_type(data.x))
+    return OrderedDict((cause, (mask.argmax(), mask.sum(), len(mask))) for cause, mask in faults.items())
 
-    return over_rows(locate, layout, model, data)
+
+@compiled("layout")
+def _locate_sharded(model: Model, data: Data, layout: Layout) -> Any:
+    return over_rows(_locate, layout, model, data)
 
 
 def explain(model: Model, data: Data) -> NoReturn:

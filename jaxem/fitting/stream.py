@@ -1,2 +1,0 @@
-# PLACEHOLDER
-fit_stream = None

@@ -1,0 +1,177 @@
+"""`fit_stream`: the driver's loop, run from Python so that a pass can wait for a disk."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxem.algorithms.base import Algorithm
+from jaxem.algorithms.em import EM
+from jaxem.algorithms.online import Online
+from jaxem.algorithms.squarem import Squarem
+from jaxem.core.control import compiled, is_concrete
+from jaxem.core.data import Data
+from jaxem.core.entry import refuse_too_few
+from jaxem.core.latent import ComponentModel, positive_integer
+from jaxem.core.pytree import Tree, cast, zeros_like
+from jaxem.fitting.driver import RUNNING, Plan, Run, advance, begin, conclude, finish
+from jaxem.fitting.fit import make_plan, read_start, solve
+from jaxem.fitting.progress import show_end
+from jaxem.fitting.result import Result, Runs, Status, warn_of_trouble
+from jaxem.fitting.stopping import Rule
+from jaxem.fitting.stream.blocks import ExhaustedError, Stream
+from jaxem.fitting.stream.checkpoint import Checkpoint
+from jaxem.fitting.stream.passes import Streamed, StreamedOnline
+from jaxem.fitting.stream.sample import Reservoir
+
+_Found = tuple[Runs, Array] | None  # the runs of the search on the sample, and the flaw of the best
+
+
+def fit_stream(
+    model: ComponentModel,
+    batches: Any,
+    *,
+    key: Array | None = None,
+    init: Any = None,
+    restarts: int | None = None,
+    algorithm: Algorithm | None = None,
+    tol: Any = None,
+    max_steps: Any = None,
+    stop: Rule = "gain",
+    history: int = 0,
+    record: Callable[[Tree], Tree] | None = None,
+    progress: bool = False,
+    checkpoint: str | os.PathLike[str] | None = None,
+    block_size: int | None = None,
+) -> Result:
+    """`fit` for data that do not fit in memory. Each pass adds up the statistics of all batches, so it is exact.
+
+    The options that are not listed here are those of `fit`. The search and the restarts run on a sample of the whole
+    stream, and the best of them goes on over all of it.
+
+    Args:
+        batches: A function that returns a fresh iterator of batches, each of any size and of any kind that `fit`
+            takes. Or a list of batches; or an array or `Data` to read in slices, such as a memory map.
+        algorithm: `Squarem()`, `EM()` or `Online(batch_size)`. `Online` with `max_steps=1` starts from the first
+            block and fits in a single pass. It also takes an iterator that can be read only once; the
+            log-likelihood, which needs another pass, is then NaN.
+        checkpoint: A file to rewrite after each step. If it exists, the fit goes on from it.
+        block_size: The number of rows to compute on at a time. The default takes a few megabytes on a CPU.
+
+    Raises:
+        ValueError: For a stream that is empty, can be read only once or changes, naming the batch that is at fault.
+    """
+    if isinstance(batches, Iterator) and isinstance(algorithm, Online) and max_steps is None:
+        max_steps = 1
+    plan = make_plan(algorithm, tol, max_steps, stop, history, record, progress)
+    start, key, method, restarts = read_start(init, key, restarts, plan)
+    once = _check(model, batches, plan, (start, key), checkpoint)
+    block_size = None if block_size is None else positive_integer(block_size, "block_size")
+    store = None
+    if checkpoint is not None:
+        seed = None if key is None else jax.random.key_data(key)
+        settings = (model, start, seed, method, restarts, plan.replace(tol=None, max_steps=None, progress=False))
+        store = Checkpoint(checkpoint, settings)
+
+    stream = Stream(model, batches, start, block_size, algorithm.batch_size if isinstance(algorithm, Online) else 1)
+    if isinstance(algorithm, Online):
+        plan = plan.replace(algorithm=StreamedOnline(algorithm))
+    resumes = store is not None and store.saved is not None
+    reservoir = Reservoir(model, stream.first, key) if start is None and not resumes else None
+    _survey(stream, reservoir, store, once)
+    found: _Found = None
+    if reservoir is not None:
+        best = _search(model, reservoir.data(), key, method, restarts, stream.dtype, plan.progress)
+        start, found = best.params, (best.runs, best.flaw)
+    elif start is None:
+        start, found = zeros_like(jax.eval_shape(model.blank, stream.first, key)), (Runs(0, 0), 0)  # type: ignore
+    else:
+        model.check(start, stream.first)
+        start = cast(start, stream.dtype)
+
+    result = _drive(Streamed(model), stream, start, found, plan, store, once)
+    warn_of_trouble(result, fixed_length=once or plan.tol == 0)
+    return result
+
+
+def _check(model: Any, batches: Any, plan: Plan, arguments: Tree, checkpoint: Any) -> bool:
+    """Refuse what cannot be streamed, and say whether the fit makes a single pass."""
+    if not isinstance(model, ComponentModel) or not model.exact:
+        raise ValueError(
+            "fit_stream needs a Mixture or HMM whose M-step takes only summed statistics. An iterative or custom "
+            "M-step rereads the data: fit it in memory, on a sample or on sharded rows."
+        )
+    if not isinstance(plan.algorithm, EM | Squarem | Online):
+        raise ValueError(f"fit_stream runs Squarem(), EM() or Online(...), not {type(plan.algorithm).__name__}.")
+    if not is_concrete((model, plan, arguments, jnp.zeros(()))):
+        raise ValueError("fit_stream reads its batches in Python, so it cannot run under jit, vmap or grad.")
+    once = isinstance(plan.algorithm, Online) and plan.max_steps == 1
+    if isinstance(batches, Iterator) and not once:
+        raise ValueError(
+            "batches is a one-shot iterator, but each pass needs a fresh one. Pass a function that makes one, or "
+            "use algorithm=Online(...) with max_steps=1."
+        )
+    if once and checkpoint is not None:
+        raise ValueError("A checkpoint is written between steps, so it cannot serve a single pass of Online.")
+    return once
+
+
+def _survey(stream: Stream, reservoir: Reservoir | None, store: Checkpoint | None, once: bool) -> None:
+    """The first pass, which counts, checks and samples the rows. A single pass makes do with the first block."""
+    if once and reservoir is not None:
+        reservoir.add(stream.first)
+    for block, rows in [] if once else stream.read():
+        if reservoir is not None:
+            reservoir.add(rows)
+        if store is not None:
+            store.add(block.data)
+    present = int(stream.first.count) if once else stream.count
+    if reservoir is not None and present < stream.model.active.sum():
+        refuse_too_few(stream.model, present)
+
+
+@compiled("method", "restarts", "dtype", "progress")
+def _search(
+    model: ComponentModel, sample: Data, key: Array, method: int | None, restarts: int | None, dtype: Any, progress: bool
+) -> Result:
+    rows = model.prepare(sample, dtype)
+    plan = Plan(Squarem(), 0.003 / rows.count, Squarem.max_steps, progress=progress)
+    return solve(model, rows, None, key, plan, method, restarts)
+
+
+@jax.disable_jit()
+def _drive(
+    model: Streamed, stream: Stream, start: Tree, found: _Found, plan: Plan, store: Checkpoint | None, once: bool
+) -> Result:
+    run = begin(model, stream, model.constrain(start), None, plan)
+    if store is not None and store.saved is not None:
+        run, found = store.restore((run, found))
+        run = _reopened(run, plan)
+    while True:
+        if store is not None:
+            store.save((run, found))
+        if run.status != RUNNING:
+            break
+        run = advance(model, stream, run, plan)
+
+    result, energy = conclude(model, stream, run), run.state.energy
+    try:
+        result, energy = finish(model, stream, result)
+    except ExhaustedError:
+        if not once:
+            raise
+    if plan.progress:
+        show_end(energy, stream)
+    if found is None:
+        return result.replace(runs=Runs(result.log_likelihood[None], result.status[None]))
+    return result.replace(runs=found[0], flaw=jnp.maximum(result.flaw, found[1]))
+
+
+def _reopened(run: Run, plan: Plan) -> Run:
+    """A saved run, under the limit that holds now."""
+    if int(run.status) not in (RUNNING, Status.MAX_STEPS):
+        return run
+    return run.replace(status=jnp.int32(RUNNING if run.steps < plan.max_steps else Status.MAX_STEPS))

@@ -1,0 +1,137 @@
+"""A model, and online EM, whose passes run over a stream.
+
+The driver and the algorithms call these with `jit` switched off, so that their loops are Python's. Each call
+switches it on again for its own work.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxem.algorithms.base import Algorithm, State
+from jaxem.algorithms.online import Online, Window
+from jaxem.core.control import compiled
+from jaxem.core.data import Data
+from jaxem.core.family import Faults
+from jaxem.core.latent import ComponentModel
+from jaxem.core.model import Model, Update
+from jaxem.core.pytree import Tree, zeros_like
+from jaxem.core.rows import Rows, compensated_add
+from jaxem.fitting.stream.blocks import Stream
+
+
+class Streamed(Model):
+    """`model`, reading a `Stream`."""
+
+    model: ComponentModel
+
+    @property
+    def num_components(self) -> int:
+        return self.model.num_components
+
+    @property
+    def active(self) -> Array:
+        return self.model.active
+
+    def prepare(self, data: Data, dtype: Any, axis_name: Any = None) -> Any:
+        return self.model.prepare(data, dtype, axis_name)
+
+    def faults(self, data: Data, dtype: Any) -> Faults:
+        return self.model.faults(data, dtype)
+
+    def constrain(self, params: Tree) -> Tree:
+        return self._run("constrain", params)
+
+    def update(self, params: Tree, rows: Stream) -> Update:
+        return self._run("maximize", params, self._sum("statistics", params, rows))
+
+    def log_likelihood(self, params: Tree, rows: Stream) -> Array:
+        return self._sum("log_likelihood", params, rows)
+
+    def log_prior(self, params: Tree) -> Array:
+        return self._run("log_prior", params)
+
+    def squared_length(self, about: Tree, change: Tree, shares: Array) -> Array:
+        return self._run("squared_length", about, change, shares)
+
+    @jax.disable_jit(False)
+    def _run(self, method: str, *args: Any) -> Any:
+        return _call(self.model, method, *args)
+
+    @jax.disable_jit(False)
+    def _sum(self, method: str, params: Tree, stream: Stream) -> Any:
+        return _compensated_sum(lambda _, rows: _call(self.model, method, params, rows), stream)
+
+
+@compiled("method")
+def _call(model: ComponentModel, method: str, *args: Any) -> Any:
+    return getattr(model, method)(*args)
+
+
+def _compensated_sum(function: Callable[[Any, Rows], Tree], stream: Stream) -> Tree:
+    sums = None
+    for block, rows in stream.read():
+        term = function(block, rows)
+        sums = _add(*(sums or zeros_like((term, term))), term)
+    return sums and sums[0]
+
+
+@jax.jit
+def _add(total: Tree, lost: Tree, term: Tree) -> tuple[Tree, Tree]:
+    pairs = jax.tree.map(compensated_add, total, lost, term)
+    return jax.tree.transpose(jax.tree.structure(term), jax.tree.structure((0, 0)), pairs)
+
+
+class StreamedOnline(Algorithm):
+    """`online`, with an epoch that is one pass. Rows are shuffled within each block, but not between blocks."""
+
+    online: Online
+
+    monotone = False
+
+    def init(self, model: Any, params: Tree, rows: Any, *, key: Array | None = None) -> State:
+        with jax.disable_jit(False):
+            return self.online.init(model.model, params, rows.first)
+
+    def step(self, model: Any, state: State, rows: Any) -> State:
+        online, inner, stream = self.online, model.model, rows
+        window = online.reopen(state)
+        most = None if stream.size is None else -(-stream.size // online.batch_size)
+        rng = np.random.default_rng(int(window.count))
+
+        def absorb(block: Any, rows: Rows) -> tuple[Array, Array]:
+            nonlocal window
+            order = np.r_[rng.permutation(block.filled), block.filled : rows.size].astype(np.int32)
+            count = -(-block.filled // online.batch_size)
+            window, sums = _absorb_block(online, inner, window, rows, order, count, stream.total, most)
+            return sums
+
+        with jax.disable_jit(False):
+            log_likelihood, noise = _compensated_sum(absorb, stream)
+            if not window.update.shares.any():  # the stream ended before the first M-step
+                window = window.replace(update=_call(inner, "maximize", window.anchor, window.stats))
+            count = -(-stream.size // online.batch_size)
+            return _close(online, inner, state, window, log_likelihood, noise, stream.total, count)
+
+
+_close = compiled()(lambda online, *args: online.close(*args))
+
+
+@compiled()
+def _absorb_block(
+    online: Online, model: ComponentModel, window: Window, rows: Rows, order: Array, count: int, total: Array, most: Any
+) -> tuple[Window, tuple[Array, Array]]:
+    """The window after `count` minibatches of the rows in this order, and their log-likelihood and its noise."""
+    data, indices = rows.data(), order.reshape(-1, online.batch_size)
+
+    def visit(number: Array, carry: tuple[Window, Array]) -> tuple[Window, Array]:
+        batch = model.prepare(jax.tree.map(lambda leaf: leaf[indices[number]], data), rows.dtype)
+        window, stats = online.absorb(model, carry[0], batch.replace(few=rows.few), total, most)
+        return window, carry[1].at[number].set(jnp.stack([stats.log_likelihood, stats.noise]))
+
+    window, terms = lax.fori_loop(0, count, visit, (window, jnp.zeros((len(indices), 2), rows.dtype)))
+    return window, (terms[:, 0].sum(), terms[:, 1].sum())

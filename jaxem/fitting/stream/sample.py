@@ -1,0 +1,59 @@
+"""A weighted sample of a whole stream, drawn in one pass and in bounded memory."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxem.core.control import compiled
+from jaxem.core.data import Data
+from jaxem.core.latent import ComponentModel, RowwiseModel
+from jaxem.core.rows import Rows
+from jaxem.core.sampling import draw
+from jaxem.fitting.starts import sample_size
+from jaxem.fitting.stream.batches import cells_in_row, lengthen
+
+_CELLS, _MOST_ROWS = 2**20, 2**16
+
+
+class Reservoir:
+    """Holds rows until there are twice as many as wanted, then thins them. A row's weight is that of all it stands for.
+
+    The thinning favours outlying rows, so a small distant cluster survives it.
+    """
+
+    def __init__(self, model: ComponentModel, first: Rows, key: Array) -> None:
+        self.model, self.dtype, self.key = model, first.dtype, key
+        self.least = 2 * (sample_size(model, first) or 2048) if isinstance(model, RowwiseModel) else 2
+        self.parts: list[Data] = []
+        self.thinnings = 0
+
+    def add(self, rows: Rows) -> None:
+        self.parts.append(jax.device_get(_as_data(rows)))
+        size = max(min(_CELLS // max(map(cells_in_row, self.parts)), _MOST_ROWS), self.least)
+        self.parts = [self._thin(part, size) if len(part.weights) > 2 * size else part for part in self.parts]
+        if sum(len(part.weights) for part in self.parts) > 2 * size:
+            self.parts = [self._thin(self.data(), size)]
+
+    def data(self) -> Data:
+        parts = self.parts
+        if not isinstance(self.model, RowwiseModel):
+            length = max(jax.tree.leaves(part.x)[0].shape[1] for part in parts)
+            parts = [lengthen(part, length) for part in parts]
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
+    def _thin(self, data: Data, size: int) -> Data:
+        self.thinnings += 1
+        return jax.device_get(_thin(self.model, data, jax.random.fold_in(self.key, self.thinnings), size, self.dtype))
+
+
+_as_data = jax.jit(lambda rows: rows.data())
+
+
+@compiled("size", "dtype")
+def _thin(model: ComponentModel, data: Data, key: Array, size: int, dtype: Any) -> Data:
+    if isinstance(model, RowwiseModel):
+        return model.subsample(None, model.prepare(data, dtype), size, key).data()
+    return draw(data, jnp.ones_like(data.weights), size, key)  # whole sequences, as more will join them
