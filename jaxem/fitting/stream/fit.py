@@ -135,7 +135,13 @@ def _survey(stream: Stream, reservoir: Reservoir | None, store: Checkpoint | Non
 
 @compiled("method", "restarts", "dtype", "progress")
 def _search(
-    model: ComponentModel, sample: Data, key: Array, method: int | None, restarts: int | None, dtype: Any, progress: bool
+    model: ComponentModel,
+    sample: Data,
+    key: Array,
+    method: int | None,
+    restarts: int | None,
+    dtype: Any,
+    progress: bool,
 ) -> Result:
     rows = model.prepare(sample, dtype)
     plan = Plan(Squarem(), 0.003 / rows.count, Squarem.max_steps, progress=progress)
