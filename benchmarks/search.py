@@ -6,6 +6,8 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import logsumexp
+from scipy.stats import multivariate_normal
 from sklearn.datasets import load_iris
 from sklearn.mixture import GaussianMixture
 
@@ -36,13 +38,22 @@ def generate(rng, n, d, k, gap, units=True):
     return rng.permutation(x).astype(np.float32), {"weights": sizes / n, "components": components}
 
 
+def exact(x, *values):
+    """The total log-likelihood in float64."""
+    weights, means, covariances = (np.asarray(value, float) for value in values)
+    parts = [multivariate_normal(m, (c + c.T) / 2).logpdf(x) for m, c in zip(means, covariances, strict=True)]
+    return logsumexp(parts, 0, weights[:, None] / weights.sum()).sum()
+
+
 def default_calls(name, x, k, seeds=3, **options):
     """Mean times and the least lead in log-likelihood, over a few seeds."""
     model, device, rows = jaxem.Mixture(jaxem.Gaussian(), k), jnp.asarray(x), []
     for seed in range(seeds):
         key, peer = jax.random.key(seed), GaussianMixture(k, random_state=seed, **options)
         ours, theirs = warm(lambda: jaxem.fit(model, device, key=key), 1), warm(lambda: peer.fit(x), 1)  # noqa: B023
-        lead = float(jaxem.fit(model, device, key=key).log_likelihood) - peer.score(x.astype(float)) * len(x)
+        params = jaxem.fit(model, device, key=key).params
+        lead = exact(x, params.weights, params.components.mean, params.components.covariance)
+        lead -= exact(x, peer.weights_, peer.means_, peer.covariances_)
         rows.append((ours, theirs, lead))
     ours, theirs, leads = np.transpose(rows)
     return [name, 1e3 * ours.mean(), 1e3 * theirs.mean(), theirs.mean() / ours.mean(), leads.min(), leads.max()]

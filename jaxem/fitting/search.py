@@ -15,7 +15,7 @@ from jaxem.fitting.result import Result, Runs, Status
 from jaxem.fitting.soundness import flaws
 from jaxem.fitting.starts import Space, first_sample, fresh_owners, from_owners, sample_size
 
-_MOST_REPAIRS = 40  # and one for each component
+_MOST_REPAIRS = 40  # and two for each component
 
 
 class _Best(Node):
@@ -46,7 +46,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
     """The best fit that a search finds. Its runs follow one another, so each can be dropped as soon as it lags."""
     k, size = model.num_components, sample_size(model, rows)
     starts, patience = _effort(model, rows, size)
-    most = starts + (_MOST_REPAIRS + k if k > 1 else 0)
+    most = starts + (_MOST_REPAIRS + 2 * k if k > 1 else 0)
     keys = jax.random.split(key, most + 1)
     sample = first_sample(model, rows, keys[most])
     race = plan if size is None else plan.replace(algorithm=Squarem(), tol=0.3 / size, max_steps=30, stop="gain")
@@ -116,10 +116,13 @@ def _effort(model: ComponentModel, rows: Rows, size: int | None) -> tuple[int, i
     """How many fresh starts to make, and how many repairs may fail on end. Cheap runs allow more."""
     if model.num_components == 1:
         return 1, 1
-    data = jax.eval_shape(Rows.data, rows)
-    work = (size or rows.size) * model.width(data)
-    starts, patience = (16, 12) if work < 2**16 else (6, 4) if size is None else (3, 3)
-    return starts if model.num_components < 16 else 2, patience + model.num_components // 4
+    if size is None:
+        runs = min(max(2**21 // (rows.size * model.width(jax.eval_shape(Rows.data, rows))), 10), 30)
+    else:  # about as much work as the last run on all rows
+        runs = min(max(len(jax.eval_shape(model.units, rows).weights) // (3 * size), 8), 30)
+    k = model.num_components
+    # Among many components every start has faults, so repairs pay better.
+    return (runs // 2 if k < 16 else 2), runs // 2 + k // 2
 
 
 def _forget(best: _Best) -> _Best:
