@@ -17,7 +17,7 @@ def repair(space: Space, logits: Array, flawed: Array, active: Array, failures: 
     """
     k, u = logits.shape
     noise = jax.random.uniform(key, (u + 2 * k + 2,), logits.dtype, minval=1e-6)
-    daring = jnp.minimum(failures / (2 + k / 8), 2).astype(logits.dtype)
+    daring = jnp.minimum(failures / (2 + k / 8), min(2, 0.5 + 6 / k)).astype(logits.dtype)
     jitter = noise[u:-2].reshape(2, k) ** -daring
     leaves, leaving = _least_needed(logits, space.shares, flawed, active, jitter[0], failures)
 

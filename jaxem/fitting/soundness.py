@@ -27,12 +27,13 @@ def flaws(model: ComponentModel, units: Units, logits: Array, floored: Array) ->
     spread = jnp.sqrt(jnp.sum(jnp.where(mass > 0, mass * surprise**2, 0)) / weights.sum())
     to_others = jnp.min(jnp.where((q > 0.5) | empty[:, None], jnp.inf, surprise), 0)
     least = model.family.min_rows(units.x)
-    # A lone outlier is common, so the fewer the rows, the farther off they must lie.
-    bar = (2 + jnp.log(n) + spread * jnp.sqrt(2 * jnp.log(n))) * jnp.maximum(1, least / 2 / rows)
-    apart = jnp.sum(within * jnp.clip(to_others, 0, 2 * bar[:, None]), 1) > bar
-
     # Directions that are floored in every component are the data's fault, not the fit's.
     spike = floored > jnp.min(jnp.where(active & ~empty, floored, floored.max()))
+    # Outliers are common, and a spike gains much from them: the fewer and flatter, the farther off they must lie.
+    bar = 2 + jnp.log(n) + spread * jnp.sqrt(2 * jnp.log(n))
+    bar *= jnp.maximum(1, least / 2 / rows) * jnp.where(spike, 3, 1)
+    apart = jnp.sum(within * jnp.clip(to_others, 0, 1.25 * bar[:, None]), 1) > bar
+
     handful = rows < jnp.minimum(least, n / (2 * active.sum())) - 0.5
     flaw = jnp.where(empty, 2, jnp.where(apart, 0, jnp.where(spike, 2, handful)))
     return jnp.where(active, flaw, 0).astype(jnp.int32)
