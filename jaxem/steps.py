@@ -1,27 +1,36 @@
 """The steps of EM as pure functions, in the order `(model, params, data)`. Each is compiled inside."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
-from jaxem.core.control import compiled
+from jaxem.core.control import compiled, is_concrete
 from jaxem.core.data import as_arrays
 from jaxem.core.entry import as_key, call
-from jaxem.core.family import Values
+from jaxem.core.family import Values, any_in_row
 from jaxem.core.latent import ComponentModel, Terms, positive_integer
 from jaxem.core.model import Model, Statistics
 from jaxem.core.pytree import Tree, cast
-from jaxem.core.rows import Rows
+from jaxem.core.rows import Rows, across
+from jaxem.models.custom import CustomModel, Whole
+
+T = TypeVar("T")
 
 
-def e_step(model: ComponentModel, params: Tree, data: Any) -> Tree:
+def e_step(model: Model, params: Tree, data: Any) -> Tree:
     """The q that minimises the free energy: the posterior of each row's hidden variable, (n, k) for a mixture."""
-    return call(_posterior, model, params, data)
+    return call(_posterior, model, params, data, local=True)
 
 
-def m_step(model: ComponentModel, params: Tree, data: Any, q: Tree) -> Tree:
+def m_step(model: Model, params: Tree, data: Any, q: Tree) -> Tree:
     """The parameters that minimise the free energy for this q. An empty component keeps those in `params`."""
-    return call(_m_step, model, params, data, as_arrays(q, "q") if isinstance(q, list) else q)
+    if isinstance(model, CustomModel):
+        return call(_custom_m_step, model, params, data, q)
+    return call_with_q(_m_step, require_components(model, "m_step"), params, data, q)
 
 
 def free_energy(model: ComponentModel, params: Tree, data: Any, q: Tree) -> Array:
@@ -30,17 +39,17 @@ def free_energy(model: ComponentModel, params: Tree, data: Any, q: Tree) -> Arra
     It bounds the mean negative log-likelihood from above, and touches it when q is the posterior
     (Neal and Hinton, 1998).
     """
-    return call(_free_energy, model, params, data, q)
+    return call_with_q(_free_energy, require_components(model, "free_energy"), params, data, q)
 
 
 def free_energy_terms(model: ComponentModel, params: Tree, data: Any, q: Tree) -> Terms:
     """The parts of F = weights + components.sum() − entropy + prior."""
-    return call(_terms, model, params, data, q)
+    return call_with_q(_terms, require_components(model, "free_energy_terms"), params, data, q)
 
 
 def kl_gap(model: ComponentModel, params: Tree, data: Any, q: Tree) -> Array:
     """The weighted mean of KL(q ‖ posterior): how far F lies above the objective."""
-    return call(_kl_gap, model, params, data, q)
+    return call_with_q(_kl_gap, require_components(model, "kl_gap"), params, data, q)
 
 
 def statistics(model: ComponentModel, params: Tree, data: Any, *, about: Tree = None) -> Statistics:
@@ -48,45 +57,83 @@ def statistics(model: ComponentModel, params: Tree, data: Any, *, about: Tree = 
 
     The statistics are centred on the anchor `about`, by default `params`. Those with one anchor add.
     """
-    return call(_statistics, model, params, data, about)
+    return call(_statistics, require_components(model, "statistics"), params, data, about, local=True)
 
 
 @compiled()
 def maximize(model: ComponentModel, about: Tree, stats: Statistics) -> Tree:
     """The M-step, from statistics that are centred on `about`."""
+    if not require_components(model, "maximize").exact:
+        raise ValueError("This model's M-step must reread the data, so statistics are not enough. Use jaxem.m_step.")
     return model.maximize(model.constrain(cast(about, stats.weight.dtype)), stats).params
 
 
 def log_prob(model: ComponentModel, params: Tree, data: Any) -> Array:
     """(n,) log-likelihood of each row, unweighted."""
-    return call(_log_prob, model, params, data)
+    return call(_log_prob, require_components(model, "log_prob"), params, data, local=True)
 
 
 def predict(model: ComponentModel, params: Tree, data: Any) -> Array:
     """(n,) the most probable component of each row."""
-    return call(_predict, model, params, data)
+    return call(_predict, require_components(model, "predict"), params, data, local=True)
 
 
 def sample(model: ComponentModel, params: Tree, n: int, *, key: Array, given: Any = None) -> tuple[Tree, Array]:
     """n draws `(x, z)`. `given` holds what the model conditions on, such as covariates or trials."""
-    return _sample(model, params, positive_integer(n, "n"), as_key(key, "sample"), as_arrays(given, "given"))
+    given = require_components(model, "sample").read_given(given)
+    return _sample(model, params, positive_integer(n, "n"), as_key(key, "sample"), given)
 
 
 @compiled()
 def values(model: ComponentModel, params: Tree) -> Values:
     """The natural values as a nested dict, which `model.params(**values)` takes back."""
-    return model.values(model.constrain(params))
+    return require_components(model, "values").values(model.constrain(params))
 
 
 @compiled()
 def num_params(model: ComponentModel, params: Tree) -> Array:
     """The number of free parameters."""
-    return model.num_params(params)
+    return require_components(model, "num_params").num_params(params)
 
 
 def prepare(model: Model, data: Any) -> Rows:
     """The data checked and tiled once, as an algorithm's `init` and `step` take them."""
     return call(_rows, model, None, data)
+
+
+def require_components(model: Any, user: str) -> ComponentModel:
+    """The model, if it is one that `user` has a meaning for."""
+    if isinstance(model, ComponentModel):
+        return model
+    advice = " A CustomModel has fit, init, e_step and m_step." if isinstance(model, CustomModel) else ""
+    raise ValueError(
+        f"{user} needs a model with components, such as jaxem.Mixture(jaxem.Gaussian(), 3), "
+        f"not a {type(model).__name__}.{advice}"
+    )
+
+
+def call_with_q(function: Callable[..., T], model: ComponentModel, params: Tree, data: Any, q: Tree, *args: Any) -> T:
+    """`call`, on rows that hold q. A bad q raises `ValueError` if it is concrete, and gives NaN if not."""
+    result, bad = call(_holding_q(function), model, params, data, as_arrays(q, "q"), *args, local=True)
+    if is_concrete(bad) and (found := jax.device_get(bad)).any():
+        raise ValueError(f"q must hold probabilities, but its row {found.argmax()} is negative, infinite or NaN.")
+    return result
+
+
+@functools.cache
+def _holding_q(function: Callable[..., T]) -> Callable[..., tuple[T, Array]]:
+    def run(model: ComponentModel, params: Tree, rows: Rows, q: Tree, *args: Any) -> tuple[T, Array]:
+        q = model.check_q(q, rows)
+        # The last entry of a q that was computed as 1 minus the others may be a rounding error under 0.
+        bad = any_in_row(lambda cells: ~jnp.isfinite(cells) | (cells < -1e-6), q) & (rows.data().weights > 0)
+        spoilt = across(lax.psum, bad.sum(), rows.axis_name) > 0
+
+        def marked(leaf: Array) -> Array:
+            return jnp.where(spoilt, jnp.nan, leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+        return jax.tree.map(marked, function(model, params, rows.given(q), *args)), bad
+
+    return run
 
 
 def _rows(model: Model, params: None, rows: Rows) -> Rows:
@@ -105,20 +152,24 @@ def _predict(model: ComponentModel, params: Tree, rows: Rows) -> Array:
     return model.predict(params, rows)
 
 
-def _m_step(model: ComponentModel, params: Tree, rows: Rows, q: Tree) -> Tree:
-    return model.m_step(params, rows.given(model.check_q(q, rows))).params
+def _m_step(model: ComponentModel, params: Tree, rows: Rows) -> Tree:
+    return model.m_step(params, rows).params
 
 
-def _terms(model: ComponentModel, params: Tree, rows: Rows, q: Tree) -> Terms:
-    return model.terms(params, rows.given(model.check_q(q, rows)))
+def _custom_m_step(model: CustomModel, params: Tree, rows: Whole, q: Tree) -> Tree:
+    return model.maximize_given(params, rows, q)
 
 
-def _free_energy(model: ComponentModel, params: Tree, rows: Rows, q: Tree) -> Array:
-    return _terms(model, params, rows, q).total
+def _terms(model: ComponentModel, params: Tree, rows: Rows) -> Terms:
+    return model.terms(params, rows)
 
 
-def _kl_gap(model: ComponentModel, params: Tree, rows: Rows, q: Tree) -> Array:
-    terms = _terms(model, params, rows, q)
+def _free_energy(model: ComponentModel, params: Tree, rows: Rows) -> Array:
+    return model.terms(params, rows).total
+
+
+def _kl_gap(model: ComponentModel, params: Tree, rows: Rows) -> Array:
+    terms = model.terms(params, rows)
     return terms.total - terms.prior + model.log_likelihood(params, rows) / rows.total
 
 

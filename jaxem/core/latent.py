@@ -5,19 +5,21 @@ import functools
 import numbers
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.core.assign import Assign, posterior_assignment
+from jaxem.core.chart import Chart, Patch, patch_of
 from jaxem.core.control import any_lane, when
-from jaxem.core.data import Data, num_rows
+from jaxem.core.data import Data, as_arrays, num_rows
 from jaxem.core.family import Family, Faults, Values
+from jaxem.core.iterative import checked_update
 from jaxem.core.kernel import Kernel
 from jaxem.core.model import Model, Statistics, Update
-from jaxem.core.pytree import Node, Tree, same_structure, static
+from jaxem.core.pytree import Node, Tree, same_structure, static, subtract
 from jaxem.core.rows import Rows, Tile, across, cut, tile_size
 
 T = TypeVar("T")
@@ -83,6 +85,10 @@ class ComponentModel(Model):
         if isinstance(data, Data):
             return super().read(data.replace(x=self.family.read(data.x)))
         return super().read(self.family.read(data))
+
+    def read_given(self, given: Any) -> Tree:
+        """What the user passed to `sample`, as arrays. Runs outside `jit`."""
+        return as_arrays(given, "given")
 
     @abc.abstractmethod
     def observe(self, data: Data, dtype: Any) -> Data:
@@ -179,9 +185,11 @@ class ComponentModel(Model):
         """Whether `maximize` alone is an M-step that never raises F."""
         return self.family.exact
 
-    def update(self, params: Tree, rows: Rows) -> Update:
-        """One step of EM; only the M-step, if `rows` hold a q."""
-        return self.maximize(params, self.statistics(params, rows))
+    def update(self, params: Tree, rows: Rows, **options: Any) -> Update:
+        """One step of EM; only the M-step, if `rows` hold a q. `options` are those of `statistics`."""
+        if self.exact:
+            return self.maximize(params, self.statistics(params, rows, **options))
+        return checked_update(self, params, rows, **options)
 
     def m_step(self, params: Tree, rows: Rows) -> Update:
         """The M-step for the q that `rows` hold, repeated from its own result if `params` were far off."""
@@ -191,7 +199,7 @@ class ComponentModel(Model):
 
         zero, zeros = jnp.zeros((), rows.dtype), jnp.zeros(self.num_components, rows.dtype)
         first = Update(params, zero, zero, zeros, zeros.astype(jnp.int32), jnp.array(True))
-        return lax.scan(repeat, first, length=4)[0]
+        return lax.scan(repeat, first, length=4 if self.exact else 24)[0]
 
     def log_likelihood(self, params: Tree, rows: Rows) -> Array:
         weights = rows.tiles.weights.reshape(-1)[: rows.size]
@@ -216,6 +224,39 @@ class ComponentModel(Model):
     @abc.abstractmethod
     def check_q(self, q: Tree, rows: Rows) -> Tree:
         """A user's q as arrays of the right type. Raises `ValueError` for a wrong shape."""
+
+    # Coordinates that are free of the data's units.
+
+    def centred(self, rows: Rows) -> Self:
+        """This model with the statistics of its iterative parts taken about the mean of these rows."""
+        if self.family.exact:
+            return self
+        units = self.units(rows)
+        return self.replace(family=self.family.centred(mean_row(units.x, units.weights, rows.axis_name)))
+
+    def chart(self, about: Tree, rows: Rows) -> Chart:
+        """Coordinates around `about`. They cost a pass if the model is not exact."""
+        model = self.centred(rows)
+        return model.chart_from(about, model.statistics(about, rows))
+
+    def chart_from(self, about: Tree, stats: Statistics) -> Chart:
+        components = self.family.map_parts(patch_of, about.components, stats.components)
+        return Chart(about.replace(mixing=Patch(exact=True), components=components))
+
+    def unstandardize(self, about: Tree, step: Tree) -> Tree:
+        """As `chart(about, rows).color(step)`, as far as that is possible without the data."""
+        return step.replace(components=self.family.unstandardize(about.components, step.components))
+
+    def ruler(self, about: Tree, rows: Rows, chart: Chart | None = None) -> Callable[[Tree, Array], Array]:
+        if self.exact:
+            return super().ruler(about, rows)
+        known = self.chart(about, rows) if chart is None else chart
+
+        def squared_length(change: Tree, shares: Array) -> Array:
+            rest = subtract(change, known.informed(change))
+            return known.informed_length(change) / rows.total + self.squared_length(about, rest, shares)
+
+        return squared_length
 
     # Starts and the search. These see few rows, so they may hold (k, u) arrays.
 
@@ -261,6 +302,10 @@ class ComponentModel(Model):
     def sample(self, params: Tree, n: int, key: Array, given: Tree) -> tuple[Tree, Array]:
         """n draws of `(x, z)`."""
 
+    def given(self, data: Data) -> Tree:
+        """What `sample` must be given to draw the rows that `observe` returned anew."""
+        return self.family.given(data.x)
+
 
 class RowwiseModel(ComponentModel):
     """Each row has one component, independently of the others, so an algorithm may choose q row by row."""
@@ -271,9 +316,16 @@ class RowwiseModel(ComponentModel):
     ) -> Statistics:
         """As for any model, with q from `assign`."""
 
+    def update(self, params: Tree, rows: Rows, assign: Assign = posterior_assignment, **options: Any) -> Update:
+        return super().update(params, rows, assign=assign, **options)
+
     @abc.abstractmethod
     def joint(self, params: Tree, kernel: Kernel) -> Callable[[Tile, Tree], Array]:
         """The function from a tile, and the kernel's view of it, to (k, t) log p(x, z)."""
+
+    @abc.abstractmethod
+    def mixing_sums(self, about: Tree, tile: Tile, q: Array) -> Tree:
+        """A tile's `Statistics.mixing`, for (k, t) responsibilities that include the rows' weights."""
 
     @abc.abstractmethod
     def map_joint(self, params: Tree, rows: Rows, function: Callable[[Array], Tree], precise: bool = False) -> Tree:
@@ -291,6 +343,18 @@ def _fill_absent(data: Data, present: Array, axis_name: Any) -> tuple[Data, Data
         return jnp.where(present.reshape(-1, *[1] * row.ndim), leaf, row)
 
     return jax.tree.map(fill, data, stand_in), stand_in
+
+
+def mean_row(x: Tree, weights: Array, axis_name: Any) -> Tree:
+    """The weighted mean over all shards, with NaN read as 0. A second round makes it exact for a constant column."""
+    shares = weights / across(lax.psum, weights.sum(), axis_name)
+
+    def mean(leaf: Array) -> Array:
+        leaf = jnp.nan_to_num(leaf.astype(shares.dtype))
+        rough = across(lax.psum, jnp.tensordot(shares, leaf, 1), axis_name)
+        return rough + across(lax.psum, jnp.tensordot(shares, leaf - rough, 1), axis_name)
+
+    return lax.stop_gradient(jax.tree.map(mean, x))
 
 
 def positive_integer(value: Any, name: str, least: int = 1) -> int:

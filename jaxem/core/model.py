@@ -1,6 +1,8 @@
 """The protocol of a latent-variable model: all that algorithms and the driver may ask of one."""
 
 import abc
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -97,6 +99,10 @@ class Model(Node, abc.ABC):
     def squared_length(self, about: Tree, change: Tree, shares: Array) -> Array:
         """About twice the KL divergence between the joint distributions, for a small change of the leaves."""
         return jnp.asarray(sum(jnp.sum(jnp.square(leaf)) for leaf in jax.tree.leaves(change)))
+
+    def ruler(self, about: Tree, rows: Any) -> Callable[[Tree, Array], Array]:
+        """`squared_length` as a function of the change and the shares. It may read the data to learn their units."""
+        return functools.partial(self.squared_length, about)
 
     def start(self, rows: Any, key: Array) -> Tree:
         """Starting parameters, for a model without components. Others start from partitions of the rows."""

@@ -1,2 +1,158 @@
-# PLACEHOLDER
-CustomFamily = None
+"""A family from a user's log density."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem.core.chart import Information, Informed, flatten_blocks, score_information, score_sums, usable_score
+from jaxem.core.family import Estimate, Family, Values, check_names
+from jaxem.core.kernel import Kernel, Stats
+from jaxem.core.pytree import Tree, cast, epsilon, float_type, static
+from jaxem.core.values import as_rows, as_value_tree
+
+
+class CustomKernel(Kernel):
+    """Its statistics are the sums of each row's score and of its square."""
+
+    function: Callable[[Tree, Tree], Array] = static()
+    params: Tree
+
+    def _of_row(self, theta: Tree, row: Tree) -> Array:
+        value = jnp.asarray(self.function(theta, row))
+        if value.size != 1:
+            raise ValueError(f"log_prob must return a scalar for one row, not shape {value.shape}. Sum its columns.")
+        return value.reshape(()).astype(float_type(theta))
+
+    def log_prob(self, x: Tree) -> Array:
+        of_tile = jax.vmap(self._of_row, (None, -1))
+
+        def one(theta: Tree) -> Array:
+            # A row of density 0 would turn the whole gradient into NaN, even with weight 0. Another stands in.
+            seen = lax.stop_gradient(of_tile(theta, x))
+            finite = jnp.isfinite(seen)
+            donor = jnp.argmax(finite)
+            rows = jax.tree.map(lambda leaf: jnp.where(finite, leaf, leaf[..., donor, None]), x)
+            theta = jax.tree.map(lambda leaf: jnp.where(finite.any(), leaf, lax.stop_gradient(leaf)), theta)
+            return jnp.where(finite, of_tile(theta, rows), seen)
+
+        return jax.vmap(one)(self.params)
+
+    def sums(self, x: Tree, q: Array) -> Stats:
+        def score(theta: Tree, row: Tree) -> Array:
+            # A cotangent that varies as the row does keeps `shard_map` from summing the scores over its shards.
+            theta = jax.tree.map(lambda leaf: leaf + jnp.zeros_like(q[0, 0]), theta)
+            return flatten_blocks(jax.grad(self._of_row)(theta, row), 1)[0]
+
+        scores = jax.vmap(jax.vmap(score, (None, -1), -1), (0, None))(self.params, x)
+        return score_sums(scores, q, q) | {"count": q.sum(1)}
+
+    def noise(self) -> float:
+        return 2 * epsilon(float_type(self.params))
+
+
+class CustomFamily(Family, Informed):
+    """Components with any differentiable log density. The values are whatever `init` returns, with a leading k axis.
+
+    The M-step is a few guarded steps of L-BFGS, scaled by the spread of the rows' scores so that units do not
+    matter. `algorithm=Gradient(optimizer)` uses an optax optimizer instead. `fixed` takes the keys of a dict theta.
+    With `missing=True`, NaN is passed on to `log_prob`.
+
+    Attributes:
+        log_prob: From one component's theta and one row, a scalar. A lone 1-D array is one column.
+        init: From a key and all rows, a theta: any pytree of unconstrained floats.
+        sampler: Given as `sample`. From a key and a theta, and the row's entry of `given` if there is one, a row.
+    """
+
+    log_prob: Callable[[Tree, Tree], Array] = static()
+    init: Callable[[Array, Tree], Tree] = static()
+    sampler: Callable[..., Tree] | None = static(default=None)
+
+    exact = False
+
+    def __init__(
+        self,
+        log_prob: Callable[[Tree, Tree], Array],
+        init: Callable[[Array, Tree], Tree],
+        sample: Callable[..., Tree] | None = None,
+        *,
+        prior: None = None,
+        fixed: Mapping[str, Any] | None = None,
+        missing: bool = False,
+        sampler: Callable[..., Tree] | None = None,  # the field's own name, which `dataclasses.replace` passes
+    ) -> None:
+        if not (callable(log_prob) and callable(init) and (sample is None or callable(sample))):
+            raise ValueError("CustomFamily takes functions: log_prob(theta, row), init(key, x) and sample(key, theta).")
+        if not isinstance(fixed, Mapping | None):
+            raise ValueError(f"fixed must be a dict with some of the keys of theta, not {fixed!r}.")
+        fixed = None if fixed is None else as_value_tree(dict(fixed))
+        self._set(log_prob=log_prob, init=init, sampler=sample or sampler, prior=prior, fixed=fixed, missing=missing)
+        self.check_options(list(fixed or {}))
+
+    def kernel(self, params: Tree) -> Kernel:
+        return CustomKernel(self.log_prob, params)
+
+    def information(self, about: Tree, stats: Stats) -> Information:
+        free = flatten_blocks(jax.tree.map(jnp.isnan, self._pins(about)), len(stats["count"]))
+        return score_information(about, stats, stats["count"], free)
+
+    def maximize(self, about: Tree, stats: Stats) -> Estimate:
+        return Estimate(self.information(about, stats).newton(about, usable_score(stats, stats["count"])))
+
+    def width(self, x: Tree, k: int) -> int:
+        theta = jax.eval_shape(lambda x: self.init(jax.random.key(0), x), x)
+        return super().width(x, k) + k * sum(leaf.size for leaf in jax.tree.leaves(theta))
+
+    def observe(self, x: Tree, dtype: Any) -> Tree:
+        return as_rows(x, dtype)
+
+    def sample(self, params: Tree, z: Array, key: Array, given: Tree) -> Tree:
+        if (sampler := self.sampler) is None:
+            raise ValueError("To sample from a CustomFamily, give it sample=, a function of a key and a theta.")
+
+        def one(row: tuple[Array, Array, Tree]) -> Tree:
+            key, component, known = row
+            theta = jax.tree.map(lambda leaf: leaf[component], params)
+            return sampler(key, theta) if known is None else sampler(key, theta, known)
+
+        return lax.map(one, (jax.random.split(key, len(z)), z, given), batch_size=1024)
+
+    def blank(self, x: Tree, weights: Array, k: int, key: Array) -> Tree:
+        params = jax.vmap(lambda key: cast(self.init(key, x), weights.dtype))(jax.random.split(key, k))
+        if not jax.tree.leaves(params):
+            raise ValueError("CustomFamily's init must return the parameters of one component, but returned none.")
+        return params
+
+    def params(self, values: Values, k: int) -> Tree:
+        params = as_value_tree(values)
+        if any(leaf.shape[:1] != (k,) for leaf in jax.tree.leaves(params)):
+            shapes = jax.tree.map(jnp.shape, params)
+            raise ValueError(f"Each value of a CustomFamily needs a leading axis of length {k}, but got {shapes}.")
+        return params
+
+    def values(self, params: Tree) -> Values:
+        return params
+
+    def num_params(self, params: Tree) -> Array:
+        return jnp.asarray(sum(jnp.isnan(pin).sum() for pin in jax.tree.leaves(self._pins(params))))
+
+    def constrain(self, params: Tree, k: int) -> Tree:
+        if not self.fixed:
+            return params
+        return jax.tree.map(lambda free, pin: jnp.where(jnp.isnan(pin), free, pin), params, self._pins(params))
+
+    def _pins(self, params: Tree) -> Tree:
+        """The fixed values in the shape of the parameters, with NaN for free."""
+        pins = jax.tree.map(lambda leaf: jnp.full_like(leaf, jnp.nan), params)
+        if not self.fixed:
+            return pins
+        if not isinstance(params, dict):
+            raise ValueError("fixed names keys of theta, so CustomFamily's init must return a dict.")
+        check_names(self.fixed, params, "fixed in CustomFamily", complete=False)
+
+        def spread(pin: Array, part: Tree) -> Tree:
+            return jax.tree.map(lambda leaf: jnp.broadcast_to(pin.astype(leaf.dtype), leaf.shape), part)
+
+        return pins | {name: jax.tree.map(spread, value, params[name]) for name, value in self.fixed.items()}

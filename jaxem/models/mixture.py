@@ -1,252 +1,244 @@
 """Finite mixtures: each row comes from one of k components."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-from jax.scipy.special import xlogy
+from jax import Array
 
-from jaxem.core.assign import Assign, arg_max, posterior_assignment, softmax
-from jaxem.core.control import is_concrete
+from jaxem.core.chart import Chart, Informed, Patch
 from jaxem.core.data import Data
-from jaxem.core.family import Faults, Values, as_floats, check_names
-from jaxem.core.kernel import Kernel
-from jaxem.core.latent import RowwiseModel, Terms, Units
+from jaxem.core.family import Faults, Values, check_names
+from jaxem.core.gate import Gate
+from jaxem.core.latent import Units, mean_row
 from jaxem.core.model import Statistics, Update
-from jaxem.core.pytree import Params, Tree, cast, epsilon, float_type
-from jaxem.core.rows import Rows, Tile, across
-from jaxem.core.sampling import draw, relative
-from jaxem.models.weights import WeightParams, logits_of
+from jaxem.core.pytree import Params, Tree, cast, float_type, static
+from jaxem.core.rows import Rows
+from jaxem.models import labels
+from jaxem.models.mixture_options import as_family, checked_options
+from jaxem.models.mixture_passes import MixturePasses
+from jaxem.models.weights import ConstantGate, WeightParams
+
+_OUTLIERS = 0.1  # the background's share of each row in a start
 
 
 class MixtureParams(Params):
     mixing: Any
     components: Any
 
-    value_names = ("weights", "components")
+    @property
+    def value_names(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("weights" if type(self.mixing) is WeightParams else "gate", "components")
 
     @property
     def weights(self) -> Array:
-        """(k,) mixing weights."""
+        """(k,) mixing weights, and the background's after them."""
+        if "weights" not in self.value_names:
+            raise AttributeError("With a gate the weights depend on the row. Its parameters are params.gate.")
         return self.mixing.weights
 
+    @property
+    def gate(self) -> Tree:
+        """The gate's parameters."""
+        if "gate" not in self.value_names:
+            raise AttributeError("This mixture has no gate. Its mixing weights are params.weights.")
+        return self.mixing
 
-class Mixture(RowwiseModel):
-    """A mixture of k components of a family, with values `weights` (k,) and `components`.
+
+class Mixture(MixturePasses):
+    """p(x) = Σ_z weights[z] · p(x | z), with values `weights` (k,) and `components`.
 
     Attributes:
+        family: The family of all k components; or a list with one for each, and then k may be left out.
+        prior: A `Dirichlet` on the weights.
+        fixed: `{"weights": w}` holds the weights that are not NaN. `{"components": values}` holds all components.
+        gate: Makes the weights depend on `Data.gate`. Its values `gate` replace `weights`.
+        background: `Uniform(low, high)`, a last component for outliers (Banfield and Raftery, 1993).
         num_active: Only this many of the components take part. It is traced, so one compiled fit serves
             every smaller k.
     """
 
+    family: Any
+    k: int = static(default=None)
     _: dataclasses.KW_ONLY
+    prior: Any = None
+    fixed: Mapping[str, Any] | None = None
     num_active: Any = None
+
+    def __post_init__(self) -> None:
+        family, k = as_family(self.family, self.k)
+        self._set(family=family, k=k)
+        super().__post_init__()
+        self._set(fixed=checked_options(self))
 
     @property
     def active(self) -> Array:
-        return super().active if self.num_active is None else jnp.arange(self.k) < self.num_active
+        """Which components are fitted. A background is not: it has nothing to start, move or collapse."""
+        return jnp.arange(self.num_components) < (self.k if self.num_active is None else self.num_active)
+
+    @property
+    def _included(self) -> Array:
+        return self.active | (jnp.arange(self.num_components) == self.k)
+
+    @property
+    def mixer(self) -> Gate:
+        return (self.gate or ConstantGate()).replace(
+            included=None if self.num_active is None else self._included,
+            prior=self.prior,
+            fixed=(self.fixed or {}).get("weights"),
+        )
+
+    @property
+    def _holds_components(self) -> bool:
+        return "components" in (self.fixed or {})
+
+    @property
+    def exact(self) -> bool:
+        return (self.family.exact or self._holds_components) and self.mixer.exact
 
     # Data.
 
     def observe(self, data: Data, dtype: Any) -> Data:
-        if data.lengths is not None or data.gate is not None or data.labels is not None:
-            raise ValueError("This mixture reads only x and weights.")
-        return data.replace(x=self.family.observe(data.x, dtype))
+        if data.lengths is not None:
+            raise ValueError("lengths are for the sequences of an HMM. To leave rows out of a mixture, use weights.")
+        if self.gate is not None and data.gate is None:
+            raise ValueError(f"{type(self.gate).__name__} has no inputs. Pass jaxem.Data(x, gate=inputs).")
+        x = self.family.observe(data.x, dtype)
+        if self.background is not None:
+            self.background.observe(x, dtype)
+        known = None if data.labels is None else labels.observe(data.labels, self.num_components, dtype)
+        return data.replace(x=x, labels=known, gate=self.mixer.observe(data.gate, dtype))
 
     def row_faults(self, data: Data) -> Faults:
-        return self.family.faults(data.x)
+        faults = self.family.faults(data.x) | self.mixer.faults(data.gate)
+        return faults if data.labels is None else faults | labels.faults(data.labels, self._included)
 
     def width(self, data: Data) -> int:
-        return self.family.width(data.x, self.k)
+        return self.family.width(data.x, self.k) + self.mixer.width(data.gate, self.num_components)
 
     def check_q(self, q: Tree, rows: Rows) -> Array:
         if jnp.shape(q) != (expected := (rows.size, self.num_components)):
             raise ValueError(f"q must have shape (n, k) = {expected}, but has shape {jnp.shape(q)}.")
         return jnp.asarray(q, rows.dtype)
 
-    # Passes.
-
-    def log_shares(self, params: MixtureParams) -> Array:
-        logits = params.mixing.logits
-        return jax.nn.log_softmax(logits if self.num_active is None else jnp.where(self.active, logits, -jnp.inf))
-
-    def joint(self, params: MixtureParams, kernel: Kernel) -> Callable[[Tile, Tree], Array]:
-        """The function from a tile, and the kernel's view of it, to (k, t) log p(x, z)."""
-        log_weights = self.log_shares(params)
-        return lambda tile, view: kernel.log_joint(view, log_weights)
-
-    def statistics(
-        self, params: Tree, rows: Rows, about: Tree = None, assign: Assign = posterior_assignment
-    ) -> Statistics:
-        def fold(kernels: list[Kernel], fast: bool) -> Statistics:
-            joint, anchor = self.joint(params, kernels[0]), kernels[-1]
-
-            def visit(tile: Tile) -> tuple[Array, Tree]:
-                views = [kernel.view(tile.x) for kernel in kernels]
-                if tile.q is not None:
-                    return jnp.zeros((), rows.dtype), anchor.sums(views[-1], _weighted_q(tile))
-                q, log_prob = assign(joint(tile, views[0]), tile)
-                return jnp.sum(tile.weights * log_prob), anchor.sums(views[-1], q)
-
-            log_likelihood, sums = rows.sum(visit)
-            stats = anchor.statistics(sums)
-            noise = jnp.sum(stats["count"] * kernels[0].noise())
-            noise += epsilon(rows.dtype) * (jnp.abs(log_likelihood) + rows.total)
-            return Statistics(rows.total, log_likelihood + fast * rows.base, noise, None, stats)
-
-        return self.with_kernels([params] if about is None else [params, about], rows, fold)
+    # The M-step.
 
     def maximize(self, about: MixtureParams, stats: Statistics) -> Update:
-        count = stats.components["count"]
-        shares = count / count.sum()
-        estimate = self.family.maximize(about.components, stats.components)
+        mixing = stats.mixing or {"count": stats.components["count"]}
+        params = about.replace(mixing=self.mixer.maximize(about.mixing, mixing))
+        floored, rough = jnp.zeros(self.num_components, jnp.int32), jnp.array(False)
+        if not self._holds_components:
+            estimate = self.family.maximize(about.components, stats.components)
+            params, rough = params.replace(components=estimate.params), jnp.asarray(estimate.rough)
+            floored = jnp.broadcast_to(estimate.floored, self.k).astype(jnp.int32)
+            floored = floored if self.background is None else jnp.append(floored, jnp.int32(0))
         return Update(
-            params=self.constrain(MixtureParams(WeightParams(logits_of(shares)), estimate.params)),
+            params=self.constrain(params),
             energy=-(stats.log_likelihood + self.log_prior(about)) / stats.weight,
             noise=stats.noise / stats.weight,
-            shares=shares,
-            floored=jnp.broadcast_to(estimate.floored, shares.shape).astype(jnp.int32),
-            rough=jnp.asarray(estimate.rough),
+            shares=mixing["count"] / mixing["count"].sum(),
+            floored=floored,
+            rough=rough,
         )
 
-    def expected_log_joint(self, params: Tree, rows: Rows, at: Tree) -> Array:
-        kernel, old = self.family.kernel(params.components), self.family.kernel(at.components)
-        joint, old_joint = self.joint(params, kernel), self.joint(at, old)
+    def centred(self, rows: Rows) -> Self:
+        if self.gate is None or self.gate.exact:
+            return super().centred(rows)
+        data = rows.data()
+        return super().centred(rows).replace(gate=self.gate.centred(mean_row(data.gate, data.weights, rows.axis_name)))
 
-        def visit(tile: Tile) -> Array:
-            q = softmax(old_joint(tile, old.view(tile.x)), tile.weights)[0] if tile.q is None else _weighted_q(tile)
-            return jnp.sum(q * jnp.where(q > 0, joint(tile, kernel.view(tile.x)), 0))
-
-        return rows.sum(visit)
-
-    def map_joint(self, params: Tree, rows: Rows, function: Callable[[Array], Tree], precise: bool = False) -> Tree:
-        """`function` of each tile's (k, t) log p(x, z), for all rows.
-
-        Unless `precise`, these may be off by a term that is the same for all components.
-        """
-
-        def run(kernels: list[Kernel], fast: bool) -> Tree:
-            joint = self.joint(params, kernels[0])
-
-            def visit(tile: Tile) -> Tree:
-                base = self.log_base(tile) if fast and precise else None
-                logits = joint(tile, kernels[0].view(tile.x))
-                return function(logits if base is None else logits + base)
-
-            return rows.map(visit)
-
-        return self.with_kernels([params], rows, run, precise)
-
-    def log_prob(self, params: Tree, rows: Rows) -> Array:
-        return self.map_joint(params, rows, lambda logits: softmax(logits)[1], precise=True)
-
-    def posterior(self, params: Tree, rows: Rows) -> Array:
-        return self.map_joint(params, rows, lambda logits: softmax(logits)[0])
-
-    def predict(self, params: Tree, rows: Rows) -> Array:
-        return self.map_joint(params, rows, arg_max)
-
-    def terms(self, params: MixtureParams, rows: Rows) -> Terms:
-        log_weights = jnp.where(self.active, self.log_shares(params), 0)
-
-        def fold(kernels: list[Kernel], fast: bool) -> Terms:
-            def visit(tile: Tile) -> Terms:
-                q, log_prob = _weighted_q(tile), kernels[0].log_prob(kernels[0].view(tile.x))
-                if fast and (base := self.log_base(tile)) is not None:
-                    log_prob += base
-                return Terms(
-                    weights=-jnp.sum(q * log_weights[:, None]),
-                    components=-jnp.sum(q * jnp.where(q > 0, log_prob, jnp.nan_to_num(log_prob)), 1),
-                    entropy=-jnp.sum(xlogy(q, jnp.where(q > 0, tile.q, 1))),
-                    prior=jnp.zeros((), rows.dtype),
-                )
-
-            return rows.sum(visit)
-
-        sums = self.with_kernels([params], rows, fold, precise=True)
-        return jax.tree.map(lambda term: term / rows.total, sums.replace(prior=-self.log_prior(params)))
+    def chart_from(self, about: MixtureParams, stats: Statistics) -> Chart:
+        patches, mixer = super().chart_from(about, stats).patches, self.mixer
+        mixing = mixer.information(about.mixing, stats.mixing) if isinstance(mixer, Informed) else Patch(mixer.exact)
+        return Chart(MixtureParams(mixing, Patch(exact=True) if self._holds_components else patches.components))
 
     # Starts and the search.
 
     def units(self, rows: Rows) -> Units:
         data = rows.data()
-        return Units(data.x, data.weights)
+        return Units(data.x, data.weights, None if data.labels is None else labels.favourites(data.labels))
 
     def blank(self, rows: Rows, key: Array) -> MixtureParams:
-        data, mixing = rows.data(), WeightParams(jnp.zeros(self.k, rows.dtype))
+        data = rows.data()
+        mixing = self.mixer.blank(data.gate, self.num_components, rows.dtype, jax.random.fold_in(key, 1))
         return self.constrain(MixtureParams(mixing, self.family.blank(data.x, data.weights, self.k, key)))
 
     def from_partition(self, rows: Rows, q: Array, key: Array) -> MixtureParams:
-        return self.m_step(self.blank(rows, key), rows.given(q.T)).params
-
-    def unit_logits(self, params: Tree, rows: Rows) -> Array:
-        return self.map_joint(params, rows, lambda logits: logits, precise=True).T
-
-    def subsample(self, params: Tree, rows: Rows, size: int, key: Array) -> Rows:
-        data, axis_name = rows.data(), rows.axis_name
-
-        def mean(score: Array) -> Array:
-            return across(lax.psum, jnp.tensordot(data.weights / rows.total, score, 1), axis_name)
-
-        if params is None:
-            points = jnp.nan_to_num(self.family.points(data.x).astype(rows.dtype))
-            squares = jnp.square(points - mean(points))
-            scores = [squares @ jnp.nan_to_num(1 / mean(squares), posinf=0)]
-        else:
-            rarity = 1 / (jnp.exp(self.log_shares(params)) + 1 / rows.count)
-
-            def assess(logits: Array) -> tuple[Array, Array]:
-                q, log_prob = softmax(logits)
-                return jnp.sum(q * rarity[:, None], 0), log_prob
-
-            rare, log_prob = self.map_joint(params, rows, assess, precise=True)
-            scores = [rare, jnp.clip(mean(log_prob) - log_prob, 0, 1e3) ** 3]
-        interest = 1 + jnp.stack([relative(score, data.weights, axis_name) for score in scores]).sum(0) / 2
-        return self.prepare(draw(data, interest, size, key, axis_name), rows.dtype)
+        if self.background is not None:
+            q = (1 - _OUTLIERS) * q + _OUTLIERS * (jnp.arange(self.k + 1) == self.k).astype(q.dtype)[:, None]
+        if (known := self.units(rows).labels) is not None:
+            q = jnp.where(known >= 0, (known == jnp.arange(len(q))[:, None]).astype(q.dtype), q)
+        # A gate that was fitted to a partition would be sure of it, and EM could not leave it.
+        ungated = self if self.gate is None else self.replace(gate=None, prior=None)
+        plain = rows.replace(tiles=rows.tiles.replace(gate=None))
+        params = ungated.m_step(ungated.blank(plain, key), plain.given(q.T)).params
+        mixing = params.mixing if self.gate is None else self.blank(rows, key).mixing
+        return self.constrain(MixtureParams(mixing, self.family.loosen(params.components)))
 
     # Parameters.
 
     def params(self, **values: Any) -> MixtureParams:
-        """Parameters from `weights` (k,) and `components`, a dict of the family's values."""
-        check_names(values, ("weights", "components"), "Mixture.params")
-        weights = as_floats(values["weights"])
-        if weights.shape != (self.k,):
-            raise ValueError(f"weights must have shape ({self.k},), but have shape {weights.shape}.")
-        if is_concrete(weights) and not (np.all(np.asarray(weights) >= 0) and 0 < np.sum(weights) < np.inf):
-            raise ValueError(f"weights must be at least 0 and have a positive sum, but are {weights}.")
-        mixing = WeightParams(logits_of(weights / weights.sum()))
-        params = MixtureParams(mixing, self.family.params(values["components"], self.k))
-        return self.constrain(cast(params, float_type(params.components)))
+        """Parameters from `weights` (k,) or `gate`, and `components`. Values that are fixed whole may be left out."""
+        name = "weights" if self.gate is None else "gate"
+        values = {**(self.fixed or {}), **values}
+        check_names(values, (name, "components"), "Mixture.params")
+        components = self.family.params(values["components"], self.k)
+        params = MixtureParams(self.mixer.params(values[name], self.num_components), components)
+        return self.constrain(cast(params, float_type(components)))
 
     def values(self, params: MixtureParams, stored: bool = False) -> Values:
         read = self.family.stored_values if stored else self.family.values
-        return {"weights": params.weights, "components": read(params.components)}
+        return {params.value_names[0]: self.mixer.values(params.mixing), "components": read(params.components)}
 
     def constrain(self, params: MixtureParams) -> MixtureParams:
-        return params.replace(components=self.family.constrain(params.components, self.k))
+        components = params.components
+        if self.fixed is not None and self._holds_components:
+            components = jax.tree.map(_hold, components, self.family.params(self.fixed["components"], self.k))
+        return MixtureParams(self.mixer.constrain(params.mixing), self.family.constrain(components, self.k))
 
     def log_prior(self, params: MixtureParams) -> Array:
-        return jnp.where(self.active, self.family.log_prior(params.components), 0).sum().astype(float_type(params))
+        components = jnp.where(self.active[: self.k], self.family.log_prior(params.components), 0).sum()
+        return components.astype(dtype := float_type(params)) + jnp.asarray(self.mixer.log_prior(params.mixing), dtype)
 
     def num_params(self, params: MixtureParams) -> Array:
-        return self.k - 1 + self.family.num_params(params.components)
+        components = 0 if self._holds_components else self.family.num_params(params.components)
+        return jnp.asarray(self.mixer.num_params(params.mixing) + components)
 
     def take(self, params: MixtureParams, index: Array) -> MixtureParams:
-        return MixtureParams(WeightParams(params.mixing.logits[index]), self.family.take(params.components, index))
+        """The components at `index`, in that order. A background stays last."""
+        weighted = index if self.background is None else jnp.append(index, self.k)
+        return MixtureParams(self.mixer.take(params.mixing, weighted), self.family.take(params.components, index))
 
     def squared_length(self, about: MixtureParams, change: MixtureParams, shares: Array) -> Array:
-        mixing = jnp.sum(shares * change.mixing.logits**2)
-        return mixing + self.family.squared_length(about.components, change.components, shares)
+        mixing = self.mixer.squared_length(about.mixing, change.mixing, shares)
+        return mixing + self.family.squared_length(about.components, change.components, shares[: self.k])
+
+    def given(self, data: Data) -> Tree:
+        return super().given(data) if self.gate is None else Data(super().given(data), gate=data.gate)
 
     def sample(self, params: MixtureParams, n: int, key: Array, given: Tree) -> tuple[Tree, Array]:
-        which, what = jax.random.split(key)
-        z = jax.random.choice(which, self.k, (n,), p=jnp.exp(self.log_shares(params)))
-        return self.family.sample(params.components, z, what, given), z
+        """With a gate, `given` is its inputs, or `Data(what the family is given, gate=inputs)`."""
+        (which, what), m = jax.random.split(key), self.num_components
+        if self.gate is None:
+            z = jax.random.choice(which, m, (n,), p=jnp.exp(self.mixer.log_shares(params.mixing, m)))
+        else:
+            given, inputs = (given.x, given.gate) if isinstance(given, Data) else (None, given)
+            if inputs is None or any(leaf.shape[:1] != (n,) for leaf in jax.tree.leaves(inputs)):
+                raise ValueError(
+                    f"To sample with a gate, pass its inputs for {n} rows as given=; "
+                    "or given=jaxem.Data(covariates, gate=inputs) if the family needs covariates too."
+                )
+            tile = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), self.gate.observe(inputs, float_type(params)))
+            z = jax.random.categorical(which, self.mixer.log_weights(params.mixing, tile), axis=0)
+        x = self.family.sample(params.components, jnp.minimum(z, self.k - 1), what, given)
+        if self.background is not None:
+            x = jnp.where((z == self.k)[:, None], self.background.draw(jax.random.fold_in(key, 2), x), x)
+        return x, z
 
 
-def _weighted_q(tile: Tile) -> Array:
-    return jnp.where(tile.weights > 0, tile.q, 0) * tile.weights
+def _hold(free: Array, held: Array) -> Array:
+    if free.shape != held.shape:
+        raise ValueError(f"The fixed components do not suit the data: a leaf has shape {held.shape}, not {free.shape}.")
+    return held.astype(free.dtype)

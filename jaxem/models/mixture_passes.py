@@ -1,0 +1,194 @@
+"""A mixture's passes over the rows."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import xlogy
+
+from jaxem.core.assign import Assign, arg_max, posterior_assignment, softmax
+from jaxem.core.gate import Gate
+from jaxem.core.kernel import Kernel
+from jaxem.core.latent import RowwiseModel, Terms
+from jaxem.core.model import Statistics
+from jaxem.core.pytree import Tree, epsilon
+from jaxem.core.rows import Rows, Tile, across
+from jaxem.core.sampling import draw, relative
+from jaxem.models import labels
+
+T = TypeVar("T")
+
+
+class MixturePasses(RowwiseModel):
+    """The half of `Mixture` that reads the data. The background, if there is one, is the last component."""
+
+    _: dataclasses.KW_ONLY
+    gate: Gate | None = None
+    background: Any = None
+
+    @property
+    @abc.abstractmethod
+    def mixer(self) -> Gate:
+        """The gate, or the constant one, with the mixture's options filled in."""
+
+    @property
+    def num_components(self) -> int:
+        return self.k + (self.background is not None)
+
+    def log_shares(self, params: Tree) -> Array:
+        """(k,), without the background."""
+        return self.mixer.log_shares(params.mixing, self.num_components)[: self.k]
+
+    def with_kernels(
+        self, params: list[Tree], rows: Rows, use: Callable[[list[Kernel], bool], T], precise: bool = False
+    ) -> T:
+        if self.background is not None and jax.eval_shape(self.log_base, rows.first) is not None:
+            rows = rows.replace(few=True)  # the background does not share the term that a fast kernel leaves out
+        return super().with_kernels(params, rows, use, precise)
+
+    def _log_mixing(self, params: Tree, tile: Tile) -> Array:
+        """(m, t or 1) log p(z), times the labels' factors."""
+        log_weights = self.mixer.log_weights(params.mixing, tile.gate)
+        return log_weights if tile.labels is None else log_weights + labels.log_factors(tile.labels, len(log_weights))
+
+    def _log_densities(self, kernel: Kernel, tile: Tile, view: Tree) -> Array:
+        """(m, t) log p(x | z)."""
+        if self.background is None:
+            return kernel.log_prob(view)
+        return jnp.concatenate([kernel.log_prob(view), self.background.log_density(tile.x)[None]])
+
+    def joint(self, params: Tree, kernel: Kernel) -> Callable[[Tile, Tree], Array]:
+        log_weights = self.log_shares(params)
+
+        def logits(tile: Tile, view: Tree) -> Array:
+            if self.gate is None and self.background is None and tile.labels is None:
+                return kernel.log_joint(view, log_weights)
+            return self._log_densities(kernel, tile, view) + self._log_mixing(params, tile)
+
+        return logits
+
+    def statistics(
+        self, params: Tree, rows: Rows, about: Tree = None, assign: Assign = posterior_assignment
+    ) -> Statistics:
+        def fold(kernels: list[Kernel], fast: bool) -> Statistics:
+            joint, anchor = self.joint(params, kernels[0]), kernels[-1]
+
+            def visit(tile: Tile) -> tuple[Array, Tree, Tree]:
+                views = [kernel.view(tile.x) for kernel in kernels]
+                if tile.q is None:
+                    q, log_prob = assign(joint(tile, views[0]), tile)
+                    log_likelihood = jnp.sum(tile.weights * log_prob)
+                else:
+                    q, log_likelihood = _weighted_q(tile), jnp.zeros((), rows.dtype)
+                mixing = self.mixing_sums(params if about is None else about, tile, q)
+                return log_likelihood, mixing, anchor.sums(views[-1], q[: self.k])
+
+            log_likelihood, mixing, sums = rows.sum(visit)
+            stats = anchor.statistics(sums)
+            noise = jnp.sum(stats["count"] * kernels[0].noise())
+            noise += epsilon(rows.dtype) * (jnp.abs(log_likelihood) + rows.total)
+            return Statistics(rows.total, log_likelihood + fast * rows.base, noise, mixing, stats)
+
+        return self.with_kernels([params] if about is None else [params, about], rows, fold)
+
+    def mixing_sums(self, about: Tree, tile: Tile, q: Array) -> Tree:
+        """A tile's `Statistics.mixing`; None where the family's counts are enough."""
+        if self.gate is None and self.background is None:
+            return None
+        return self.mixer.sums(about.mixing, tile.gate, q) | {"count": q.sum(1)}
+
+    def expected_log_joint(self, params: Tree, rows: Rows, at: Tree, assign: Assign = posterior_assignment) -> Array:
+        kernel, old = self.family.kernel(params.components), self.family.kernel(at.components)
+        joint, old_joint = self.joint(params, kernel), self.joint(at, old)
+
+        def visit(tile: Tile) -> Array:
+            q = assign(old_joint(tile, old.view(tile.x)), tile)[0] if tile.q is None else _weighted_q(tile)
+            return jnp.sum(q * jnp.where(q > 0, joint(tile, kernel.view(tile.x)), 0))
+
+        # Labels would only add a constant, which is infinite if a given q goes against them.
+        return (rows if rows.tiles.q is None else rows.replace(tiles=rows.tiles.replace(labels=None))).sum(visit)
+
+    def map_joint(self, params: Tree, rows: Rows, function: Callable[[Array], Tree], precise: bool = False) -> Tree:
+        """`function` of each tile's (k, t) log p(x, z), for all rows.
+
+        Unless `precise`, these may be off by a term that is the same for all components.
+        """
+
+        def run(kernels: list[Kernel], fast: bool) -> Tree:
+            joint = self.joint(params, kernels[0])
+
+            def visit(tile: Tile) -> Tree:
+                base = self.log_base(tile) if fast and precise else None
+                logits = joint(tile, kernels[0].view(tile.x))
+                return function(logits if base is None else logits + base)
+
+            return rows.map(visit)
+
+        return self.with_kernels([params], rows, run, precise)
+
+    def log_prob(self, params: Tree, rows: Rows) -> Array:
+        return self.map_joint(params, rows, lambda logits: softmax(logits)[1], precise=True)
+
+    def posterior(self, params: Tree, rows: Rows) -> Array:
+        return self.map_joint(params, rows, lambda logits: softmax(logits)[0])
+
+    def predict(self, params: Tree, rows: Rows) -> Array:
+        return self.map_joint(params, rows, arg_max)
+
+    def unit_logits(self, params: Tree, rows: Rows) -> Array:
+        return self.map_joint(params, rows, lambda logits: logits, precise=True).T
+
+    def terms(self, params: Tree, rows: Rows) -> Terms:
+        def fold(kernels: list[Kernel], fast: bool) -> Terms:
+            def visit(tile: Tile) -> Terms:
+                q, log_prob = _weighted_q(tile), self._log_densities(kernels[0], tile, kernels[0].view(tile.x))
+                if fast and (base := self.log_base(tile)) is not None:
+                    log_prob += base
+                return Terms(
+                    weights=-_expect(q, self._log_mixing(params, tile)).sum(),
+                    components=-_expect(q, log_prob),
+                    entropy=-jnp.sum(xlogy(q, jnp.where(q > 0, tile.q, 1))),
+                    prior=jnp.zeros((), rows.dtype),
+                )
+
+            return rows.sum(visit)
+
+        sums = self.with_kernels([params], rows, fold, precise=True)
+        return jax.tree.map(lambda term: term / rows.total, sums.replace(prior=-self.log_prior(params)))
+
+    def subsample(self, params: Tree, rows: Rows, size: int, key: Array) -> Rows:
+        data, axis_name = rows.data(), rows.axis_name
+
+        def mean(score: Array) -> Array:
+            return across(lax.psum, jnp.tensordot(data.weights / rows.total, score, 1), axis_name)
+
+        if params is None:
+            points = jnp.nan_to_num(self.family.points(data.x).astype(rows.dtype))
+            squares = jnp.square(points - mean(points))
+            scores = [squares @ jnp.nan_to_num(1 / mean(squares), posinf=0)]
+        else:
+            rarity = 1 / (jnp.exp(self.mixer.log_shares(params.mixing, self.num_components)) + 1 / rows.count)
+
+            def assess(logits: Array) -> tuple[Array, Array]:
+                q, log_prob = softmax(logits)
+                return jnp.sum(q * rarity[:, None], 0), log_prob
+
+            rare, log_prob = self.map_joint(params, rows, assess, precise=True)
+            scores = [rare, jnp.clip(mean(log_prob) - log_prob, 0, 1e3) ** 3]
+        if data.labels is not None:  # a few labelled rows decide which component is which
+            scores.append((labels.favourites(data.labels) >= 0).astype(rows.dtype))
+        interest = 1 + jnp.stack([relative(score, data.weights, axis_name) for score in scores]).sum(0) / 2
+        return self.prepare(draw(data, interest, size, key, axis_name), rows.dtype)
+
+
+def _weighted_q(tile: Tile) -> Array:
+    return jnp.where(tile.weights > 0, tile.q, 0) * tile.weights
+
+
+def _expect(q: Array, log_prob: Array) -> Array:
+    """(m,) Σ q log p, with 0 · log 0 = 0 in the value and in the gradient."""
+    return jnp.sum(q * jnp.where((q > 0) | jnp.isfinite(log_prob), log_prob, 0), 1)
