@@ -19,11 +19,14 @@ from jaxem.families.columnwise import Columnwise, num_columns
 
 Arrays = Sequence[Array]
 
-_STAND_IN = 0.5  # for a missing cell: every formula is finite there
+_STAND_IN = 0.5  # for a missing cell, or the moments of an empty one: every formula is finite there
 
 
 class CellFamily(Columnwise):
     """A family is its formulas. Cells `x` are (d, t); leaves are (k, d), or (k, d, 1) where they meet cells."""
+
+    linear: ClassVar[bool] = True
+    """Whether there is a linear form: `features` and `natural`."""
 
     cancels: ClassVar[bool] = True
     """Whether the linear form can lose digits. If not, it serves always and has no base."""
@@ -66,11 +69,10 @@ class CellFamily(Columnwise):
         return CellKernel(self, params) if self.cancels else FeatureKernel.of(self, params)
 
     def fast_kernel(self, params: Tree, log_weights: Array, precise: bool) -> tuple[Kernel, Array] | None:
-        if not self.cancels:
+        if not (self.linear and self.cancels):
             return None
         size = lax.stop_gradient(jnp.where(jnp.isneginf(log_weights), 0, self.cancellation(params)))
-        limit = 4 * num_columns(params) ** 0.5 * epsilon(size) ** -0.4
-        return FeatureKernel.of(self, params, epsilon(size) * size), size.max() <= (limit / 32 if precise else limit)
+        return FeatureKernel.of(self, params, epsilon(size) * size), is_harmless(size, num_columns(params), precise)
 
     def log_base(self, x: Tree) -> Array | None:
         x, seen = self.split(x)
@@ -81,15 +83,13 @@ class CellFamily(Columnwise):
         weight = stats["seen"] if self.missing else stats["count"][:, None]
         live = weight > 1e-30 * stats["count"].sum()
         weight = jnp.where(live, weight, 1)
-        # An empty cell's result is dropped, but NaN in it would still reach derivatives.
-        means = [jnp.where(live, total, lax.stop_gradient(total)) / weight for total in stats["moments"]]
-        anchor = jax.tree.map(lambda leaf: jnp.where(live, leaf, lax.stop_gradient(leaf)), about)
-        new = self.solve(anchor, weight, means, cast(self.prior, weight.dtype))
+        means = [jnp.where(live, total / weight, _STAND_IN) for total in stats["moments"]]
+        new = self.solve(about, weight, means, cast(self.prior, weight.dtype))
         params = jax.tree.map(lambda new, old: jnp.where(live, new, old), new.params, about)
         return Estimate(params, jnp.sum(live & (new.floored > 0), 1), jnp.any(live & new.rough))
 
     def width(self, x: Tree, k: int) -> int:
-        return 2 * k + (2 + self.missing) * jax.tree.leaves(x)[0].shape[1]
+        return 2 * k + (2 + self.missing if self.linear else k) * jax.tree.leaves(x)[0].shape[1]
 
     def split(self, x: Tree) -> tuple[Tree, Array | None]:
         """The cells without NaN, and which were seen, or None if all must be."""
@@ -165,3 +165,9 @@ class CellKernel(Kernel):
 
 def masked(cells: Array, seen: Array | None) -> Array:
     return cells if seen is None else jnp.where(seen, cells, 0)
+
+
+def is_harmless(size: Array, d: int, precise: bool) -> Array:
+    """Whether terms of these sizes may cancel: for responsibilities and statistics, or even for log densities."""
+    limit = 4 * d**0.5 * epsilon(size) ** -0.4
+    return size.max() <= (limit / 32 if precise else limit)

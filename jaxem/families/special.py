@@ -13,6 +13,7 @@ from jax import Array
 from jax.scipy.special import xlogy
 
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
+_DIGAMMA = tuple((2 * j + 1) * term for j, term in enumerate(_STIRLING))
 
 
 def ratio_deviance(ratio: Array) -> Array:
@@ -20,6 +21,15 @@ def ratio_deviance(ratio: Array) -> Array:
     limits = jnp.finfo(ratio.dtype)
     ratio = jnp.clip(ratio, limits.tiny, limits.max)
     return (ratio - 1) - jnp.log(ratio)
+
+
+def offset_deviance(offset: Array, ratio: Array) -> Array:
+    """`ratio_deviance` of ratio = 1 + offset, to full relative precision however small the offset."""
+    near = jnp.abs(offset) < 0.1
+    small = jnp.where(near, offset, 0)
+    half = small / (2 + small)  # log(1 + offset) = 2 artanh(half)
+    series = half * (small - 2 * half**2 * polynomial((1 / 3, 1 / 5, 1 / 7, 1 / 9, 1 / 11), half**2))
+    return jnp.where(near, series, ratio_deviance(ratio))
 
 
 def deviance(x: Array, mean: Array) -> Array:
@@ -30,7 +40,7 @@ def deviance(x: Array, mean: Array) -> Array:
 
 def remainder(z: Array) -> Array:
     """log z! − (z log z − z), for z ≥ 0. It is 0 at 0 and tends to log(2πz) / 2."""
-    shift = 8 if z.dtype == jnp.float64 else 4  # to where Stirling's series is exact
+    shift = _shift(z)
     safe = jnp.where(z > 0, z, 1)
     inverse = 1 / (safe + shift)
     series = inverse * polynomial(_STIRLING, inverse**2)
@@ -44,7 +54,17 @@ def log_factorial(z: Array) -> Array:
 
 def digamma_gap(a: Array) -> Array:
     """log a − ψ(a), which tends to 1 / 2a."""
-    return 1 / a - with_slope(remainder, a)[1]
+    return 0.5 / a + digamma_tail(a)
+
+
+def digamma_tail(a: Array) -> Array:
+    """log a − ψ(a) − 1 / 2a, which tends to 1 / 12a²."""
+    shift = _shift(a)
+    near = a < shift
+    small = jnp.where(near, a, 1)
+    inverse = 1 / jnp.where(near, a + shift, a)
+    steps = sum(1 / (small + j) for j in range(1, shift)) + 0.5 * (1 / small + inverse) - jnp.log1p(shift / small)
+    return inverse**2 * polynomial(_DIGAMMA, inverse**2) + jnp.where(near, steps, 0)
 
 
 def trigamma_gap(a: Array) -> Array:
@@ -63,3 +83,8 @@ def polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
     return total
+
+
+def _shift(like: Array) -> int:
+    """From here on, Stirling's series is exact in this type."""
+    return 9 if like.dtype == jnp.float64 else 3
