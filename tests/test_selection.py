@@ -26,8 +26,10 @@ def test_the_criteria_follow_their_formulas(faithful, rng):
 
 
 def test_one_compilation_serves_every_k(faithful, key, monkeypatch, capsys):
-    traced, score = [], candidates.score
-    monkeypatch.setattr(candidates, "score", lambda model, *rest: traced.append(model.k) or score(model, *rest))
+    traced, score = [], candidates.complete_score
+    monkeypatch.setattr(
+        candidates, "complete_score", lambda model, *rest: traced.append(model.k) or score(model, *rest)
+    )
     models = mixtures([3, 1, 300, 2, 4])
     chosen = jaxem.select(models, faithful, key=key, progress=True)
     assert traced == [4] and "5/5" in capsys.readouterr().err
@@ -54,6 +56,16 @@ def test_a_spike_ranks_behind_however_likely(key, rng):
     chosen = jaxem.select(mixtures([1, 4]), x, key=key)
     assert chosen.table[1]["bic"] < chosen.table[0]["bic"] and chosen.table[1]["flaw"] > 0
     assert chosen.model.k == 1
+
+
+def test_structures_share_a_compilation_and_keep_their_own_parameters(faithful, key):
+    published = {"EII": -1709.681, "VII": -1709.529, "EEI": -1157.680, "VVI": -1147.806}  # k = 2, as mclust finds
+    models = [model for code in published for model in mixtures([1, 2], code)]
+    chosen = jaxem.select([*models, jaxem.Mixture(jaxem.Gaussian("E"), 2)], faithful, key=key, restarts=1)
+    assert_allclose([row["log_likelihood"] for row in chosen.table[1:8:2]], list(published.values()), atol=0.01)
+    assert [row["num_params"] for row in chosen.table[:8]] == [3, 6, 3, 7, 4, 7, 4, 9]
+    assert "one column" in chosen.table[8]["note"]
+    assert_allclose(jaxem.bic(models[5], chosen.results[5].params, faithful), chosen.table[5]["bic"], rtol=1e-6)
 
 
 def test_bad_arguments_are_named(faithful, key):

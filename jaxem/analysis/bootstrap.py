@@ -9,7 +9,14 @@ from jax import Array
 
 from jaxem.analysis.alignment import align
 from jaxem.analysis.arguments import FitOptions, one_of, require_components
-from jaxem.analysis.resampling import map_replicates, one_row_each, resample_observations, resample_rows, simulate
+from jaxem.analysis.resampling import (
+    in_rows,
+    map_replicates,
+    one_row_each,
+    resample_observations,
+    resample_rows,
+    simulate,
+)
 from jaxem.core.control import compiled, is_concrete
 from jaxem.core.data import Data
 from jaxem.core.entry import as_key, enter
@@ -40,8 +47,8 @@ def bootstrap(
     default = "nonparametric" if isinstance(model, RowwiseModel) else "parametric"
     method = one_of(method or default, METHODS, "method")
     options = FitOptions.of(fit_options, "bootstrap", without=("init", "restarts", *_FOR_ONE_FIT))
-    n, key, data = positive_integer(n, "n"), as_key(key, "bootstrap"), model.read(data)
-    rows = prepare(model, data)
+    n, key = positive_integer(n, "n"), as_key(key, "bootstrap")
+    rows, data = prepare(model, data), in_rows(model, params, data)
     if method == "parametric":
         data = one_row_each(data)
     elif rows.size == 1:
@@ -109,8 +116,8 @@ def likelihood_ratio_test(
         require_components(model, "likelihood_ratio_test")
     options = FitOptions.of(fit_options, "likelihood_ratio_test", without=_FOR_ONE_FIT)
     n, keys = positive_integer(n, "n"), jax.random.split(as_key(key, "likelihood_ratio_test"), 3)
-    template = one_row_each(null.read(data))
     small = fit(null, data, key=keys[0], **fit_options)
+    template = one_row_each(in_rows(null, small.params, data))
     large = fit(alternative, data, key=keys[1], **fit_options)
     counts = num_params(null, small.params), num_params(alternative, large.params)
     if is_concrete(counts) and counts[0] >= counts[1]:

@@ -1,7 +1,7 @@
 """Fitting many models with few compilations.
 
 Mixtures that differ only in k are padded to the largest with inactive components, and share one compiled fit.
-Each such group compiles in another thread, while the next is traced and the last one runs.
+So do those that differ in the structure of their covariances. Each such group compiles in another thread, while the next is traced and the last one runs.
 """
 
 import collections
@@ -16,16 +16,20 @@ import numpy as np
 from jax import Array
 
 from jaxem.analysis.arguments import FitOptions
-from jaxem.analysis.criteria import Scores, score
+from jaxem.analysis.criteria import Scores, complete_score
+from jaxem.analysis.structures import AnyStructure, kinship
 from jaxem.core.control import compiled
 from jaxem.core.data import Data, num_rows
 from jaxem.core.entry import enter, explain
 from jaxem.core.latent import ComponentModel
 from jaxem.core.pytree import Node, Tree
+from jaxem.fitting.progress import require_tqdm
 from jaxem.fitting.result import Result, Status
+from jaxem.models.gates import CustomGate
+from jaxem.models.hmm import HMM
 from jaxem.models.mixture import Mixture
 
-_AHEAD = 2  # groups that compile at once
+_AHEAD = 3  # groups that compile at once
 
 
 class Fitted(Node):
@@ -39,7 +43,7 @@ class _Candidate(Node):
     index: int
     model: ComponentModel
     data: Data
-    padded: ComponentModel
+    stand_in: ComponentModel
 
 
 def fit_all(
@@ -53,10 +57,14 @@ def fit_all(
             outcomes[index] = outcome
             advance()
 
-        groups = _group(models, data, "record" not in dict(options.structural), report)
+        chosen = options.traced | dict(options.structural)
+        sees_params = chosen.get("record") is not None or callable(chosen.get("stop"))
+        groups = _group(models, data, report, may_pad=not sees_params)
+        if not sees_params and chosen["algorithm"] is None:
+            groups = _merge(groups)
         for group, run in _compile_ahead(groups, key, options, report):
             for candidate in group:
-                report(candidate.index, _trim(candidate, run(candidate.padded, candidate.data, key, options)))
+                report(candidate.index, _trim(candidate, run(candidate.stand_in, candidate.data, key, options)))
 
     fitted = [index for index, outcome in enumerate(outcomes) if isinstance(outcome, Fitted)]
     counts = _count([models[index] for index in fitted], [outcomes[index].result.params for index in fitted])
@@ -66,35 +74,79 @@ def fit_all(
 
 
 def _group(
-    models: list[ComponentModel], data: Any, may_pad: bool, report: Callable[[int, ValueError], None]
+    models: list[ComponentModel], data: Any, report: Callable[[int, ValueError], None], may_pad: bool
 ) -> list[list[_Candidate]]:
+    """The models that differ only in their numbers, or in a k that can be padded."""
     groups: dict[Hashable, list[_Candidate]] = {}
     readings: dict[Hashable, Data] = {}
     for index, model in enumerate(models):
-        # A value given for each component has a shape that depends on k, which keeps such models apart.
-        kind = jax.tree.structure(model.replace(k=0)), tuple(map(jax.typeof, jax.tree.leaves(model)))
+        kind = _kind(model.replace(k=0))
         try:
             if kind not in readings:
                 readings[kind] = jax.device_put(model.read(data))
-            pads = may_pad and _can_pad(model, readings[kind])
+            size = None if may_pad and _can_pad(model, readings[kind]) else model.k
         except ValueError as error:
             report(index, error)
         else:
-            groups.setdefault((kind, None if pads else model.k), []).append(
-                _Candidate(index, model, readings[kind], model)
-            )
+            groups.setdefault((kind, size), []).append(_Candidate(index, model, readings[kind], model))
     return [_pad(group) for group in groups.values()]
 
 
-def _can_pad(model: ComponentModel, data: Data) -> bool:
-    return isinstance(model, Mixture) and model.num_active is None and data.labels is None and model.k <= num_rows(data)
+def _kind(model: ComponentModel) -> Hashable:
+    """What a fit is compiled for. The shape of a value that is given for each component depends on k."""
+    return jax.tree.structure(model), tuple(map(jax.typeof, jax.tree.leaves(model)))
+
+
+def _can_pad(model: Any, data: Data) -> bool:
+    """Labels number the components, and a user's gate counts them."""
+    if not isinstance(model, Mixture | HMM) or model.num_active is not None or data.labels is not None:
+        return False
+    # A start needs a row, or a time step, for each component.
+    cells = max((leaf.size if isinstance(model, HMM) else num_rows(data)) for leaf in jax.tree.leaves(data.x))
+    return model.k <= cells and not isinstance(getattr(model, "gate", None), CustomGate)
 
 
 def _pad(group: list[_Candidate]) -> list[_Candidate]:
     sizes = {candidate.model.k for candidate in group}
     if len(sizes) == 1:
         return group
-    return [c.replace(padded=c.model.replace(k=max(sizes), num_active=np.int32(c.model.k))) for c in group]
+    return [c.replace(stand_in=c.model.replace(k=max(sizes), num_active=np.int32(c.model.k))) for c in group]
+
+
+def _merge(groups: list[list[_Candidate]]) -> list[list[_Candidate]]:
+    """Groups that differ only in the structure of their covariances, made into one. The slowest to compile come first."""
+    related: dict[Hashable, list[list[_Candidate]]] = {}
+    for number, group in enumerate(groups):
+        model, x = group[0].stand_in, _unit_shapes(group[0])
+        kin = None if x is None else kinship(model.family, x)
+        related.setdefault(number if kin is None else (kin, _kind(model.replace(family=None))), []).append(group)
+    merged = [parts[0] if len(parts) == 1 else _as_one(parts) for parts in related.values()]
+    return sorted(merged, key=lambda group: (getattr(group[0].model.family, "has_slopes", False), len(group)))[::-1]
+
+
+def _unit_shapes(candidate: _Candidate) -> Tree:
+    """The shapes of the observations, as the family sees them; None if the model does not suit them."""
+
+    def observations(data: Data) -> Tree:
+        rows = enter(candidate.stand_in, None, data)[1]
+        candidate.stand_in.blank(rows, jax.random.key(0))
+        return candidate.stand_in.units(rows).x
+
+    try:
+        return jax.eval_shape(observations, candidate.data)
+    except ValueError:
+        return None
+
+
+def _as_one(groups: list[list[_Candidate]]) -> list[_Candidate]:
+    first = groups[0][0]
+    members: list[Any] = [group[0].model.family for group in groups]
+    family = AnyStructure.of(members, _unit_shapes(first), first.stand_in.k)
+    return [
+        c.replace(stand_in=c.stand_in.replace(family=family.choose(choice, c.model.family)))  # type: ignore[arg-type]
+        for choice, group in enumerate(groups)
+        for c in group
+    ]
 
 
 def _compile_ahead(
@@ -108,10 +160,10 @@ def _compile_ahead(
             while waiting and len(started) <= _AHEAD:
                 group = waiting.popleft()
                 try:
-                    lowered = _fit.lower(group[0].padded, group[0].data, key, options)  # type: ignore[attr-defined]
+                    lowered = _fit.lower(group[0].stand_in, group[0].data, key, options)  # type: ignore[attr-defined]
                 except ValueError as error:
-                    if any(c.padded is not c.model for c in group):  # the fault may lie with the largest k alone
-                        waiting.extend([c.replace(padded=c.model)] for c in group)
+                    if any(c.stand_in is not c.model for c in group):  # the fault may lie with the largest k alone
+                        waiting.extend([c.replace(stand_in=c.model)] for c in group)
                     else:
                         for candidate in group:
                             report(candidate.index, error)
@@ -125,19 +177,24 @@ def _compile_ahead(
 @compiled()
 def _fit(model: ComponentModel, data: Data, key: Array, options: FitOptions) -> Fitted:
     result = options.fit(model, data, key=key)
-    scores = score(model, *enter(model, result.params, data))
-    return Fitted(result, scores.replace(log_likelihood=result.log_likelihood, num_params=None))
+    return Fitted(result, complete_score(model, *enter(model, result.params, data), result.log_likelihood, None))
 
 
 def _trim(candidate: _Candidate, fitted: Fitted) -> Fitted | ValueError:
     """The fit without its inactive components. In NumPy, since JAX would compile for every shape."""
-    fitted, model, padded = jax.device_get(fitted), candidate.model, candidate.padded
+    fitted, model, padded = jax.device_get(fitted), candidate.model, candidate.stand_in
     result = fitted.result
     if result.status == Status.INVALID_DATA:
         try:
             explain(model, candidate.data)
         except ValueError as error:
             return error
+    if isinstance(family := padded.family, AnyStructure):
+        components = family.unpack(result.params.components, int(family.choice))
+        result, padded = (
+            result.replace(params=result.params.replace(components=components)),
+            padded.replace(family=model.family),
+        )
     if padded.k > model.k:
         collapsed = np.delete(result.collapsed, np.s_[model.k : padded.k])
         result = result.replace(params=padded.take(result.params, np.arange(model.k)), collapsed=collapsed)  # type: ignore[arg-type]
@@ -154,7 +211,5 @@ def _progress_bar(shown: bool, total: int) -> Iterator[Callable[[], Any]]:
     if not shown:
         yield lambda: None
         return
-    from tqdm.auto import tqdm
-
-    with tqdm(total=total, desc="select", unit="model") as bar:
+    with require_tqdm()(total=total, desc="select", unit="model") as bar:
         yield bar.update

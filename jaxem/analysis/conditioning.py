@@ -1,6 +1,6 @@
 """Using a fit: marginal and conditional distributions, and filling in missing values."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -16,7 +16,8 @@ from jaxem.core.latent import ComponentModel, RowwiseModel
 from jaxem.core.pytree import Tree, cast, float_type
 from jaxem.core.rows import Rows, Tile
 from jaxem.models.mixture import Mixture
-from jaxem.models.weights import WeightParams, logits_of
+from jaxem.models.unlike import Views
+from jaxem.models.weights import LEAST_SHARE, WeightParams, logits_of
 from jaxem.steps import e_step
 
 
@@ -38,10 +39,9 @@ def condition(model: Mixture, params: Tree, x: Any, columns: Any, *, gate: Any =
         raise ValueError(f"condition needs a Mixture, whose rows are independent, not a {type(model).__name__}.")
     columns = _as_columns(columns)
     seen, seen_params = _marginal(model, params, columns)
-    row = jax.tree.map(_as_one_row, as_arrays(x))
     inputs = jax.tree.map(lambda leaf: leaf[None], as_arrays(gate, "gate"))
-    weights = e_step(seen, seen_params, Data(row, gate=inputs))[0]
-    return _condition(model, params, row, weights, columns)
+    row = seen.read(Data(x if hasattr(x, "columns") else jax.tree.map(_as_one_row, as_arrays(x)), gate=inputs))
+    return _condition(model, params, row.x, e_step(seen, seen_params, row), columns)
 
 
 def impute(model: ComponentModel, params: Tree, data: Any) -> Tree:
@@ -66,24 +66,38 @@ def _as_columns(columns: Any) -> tuple[Any, ...]:
 
 
 def _as_one_row(leaf: Array) -> Array:
-    if leaf.ndim > 1:
-        raise ValueError(f"condition takes one row, but x has shape {leaf.shape}. For many rows, use jax.vmap.")
-    return leaf.reshape(1, -1)
+    return leaf.reshape(1, -1) if leaf.ndim < 2 else leaf
 
 
 @compiled("columns")
 def _marginal(model: ComponentModel, params: Tree, columns: tuple[Any, ...]) -> tuple[ComponentModel, Tree]:
     params = model.constrain(params)
     family, components = model.family.marginal(params.components, columns)
-    return model.replace(family=family), params.replace(components=components)
+    model = model.replace(family=family)
+    if isinstance(model, Mixture):
+        model = model.replace(background=_on_box(model.background, lambda box, ends: box.marginal(ends, columns)))
+    if "components" in (fixed := getattr(model, "fixed", None) or {}):
+        model = model.replace(fixed=fixed | {"components": family.stored_values(components)})
+    return model, params.replace(components=components)
 
 
 @compiled("columns")
 def _condition(model: Mixture, params: Tree, row: Tree, q: Array, columns: tuple[Any, ...]) -> tuple[Mixture, Tree]:
+    if len(q) != 1:
+        raise ValueError(f"condition takes one row, but x has {len(q)}. For many rows, use jax.vmap.")
     params = model.constrain(cast(params, float_type(q)))
-    x = jax.tree.map(lambda leaf: leaf[0].astype(q.dtype), row)
+    x = jax.tree.map(lambda leaf: leaf.reshape(-1).astype(q.dtype), row)
     family, components = model.family.condition(params.components, x, columns)
-    return Mixture(family, model.k), params.replace(mixing=WeightParams(logits_of(q)), components=components)
+    background = _on_box(model.background, lambda box, ends: box.condition(ends, x, columns))
+    params = params.replace(mixing=WeightParams(logits_of(q[0])), components=components)
+    return Mixture(family, model.k, background=background), params
+
+
+def _on_box(background: Any, restrict: Callable[[Any, Tree], tuple[Any, Tree]]) -> Any:
+    """A background on some of its columns. Ends that are numbers serve any columns."""
+    if background is None or background.low.size == background.high.size == 1:
+        return background
+    return restrict(background, background.params({}, 1))[0]
 
 
 def _impute(model: ComponentModel, params: Tree, rows: Rows, original: Tree) -> Tree:
@@ -92,7 +106,7 @@ def _impute(model: ComponentModel, params: Tree, rows: Rows, original: Tree) -> 
         q = tile.q if isinstance(model, RowwiseModel) else tile.q.marginals
         x, q = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), (tile.x, q))
         flat_x, flat_q = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[q.ndim - 1 :]), (x, q))
-        filled = model.family.impute(params.components, flat_x, flat_q)
+        filled = _expected(model, params, flat_x, flat_q)
         return jax.tree.map(lambda new, old: jnp.moveaxis(new.reshape(old.shape), 0, -1), filled, x)
 
     def merge(new: Array, old: Array) -> Array:
@@ -100,4 +114,13 @@ def _impute(model: ComponentModel, params: Tree, rows: Rows, original: Tree) -> 
         new = jnp.where(counts[:, None], new.reshape(len(counts), -1), jnp.nan).reshape(old.shape)
         return jnp.where(jnp.isnan(old), new, old.astype(new.dtype))
 
-    return jax.tree.map(merge, rows.given(model.posterior(params, rows)).map(fill), original)
+    filled = rows.given(model.posterior(params, rows)).map(fill)
+    return jax.tree.map(merge, filled.raw if isinstance(filled, Views) else filled, original)
+
+
+def _expected(model: ComponentModel, params: Tree, x: Tree, q: Array) -> Tree:
+    if not isinstance(model, Mixture) or model.background is None:
+        return model.family.impute(params.components, x, q)
+    own, outlying = q[:, :-1], q[:, -1:]
+    inside = model.family.impute(params.components, x, own / jnp.maximum(own.sum(1, keepdims=True), LEAST_SHARE))
+    return (1 - outlying) * inside + outlying * model.background.expectation(model.background.box(x))

@@ -65,8 +65,13 @@ def icl(model: ComponentModel, params: Tree, data: Any) -> Array:
 
 def score(model: ComponentModel, params: Tree, rows: Rows) -> Scores:
     """All the ingredients. A pass whose result is not used compiles to nothing."""
-    n, log_likelihood = model.units(rows).weights.sum(), model.log_likelihood(params, rows)
     count = jnp.asarray(model.num_params(params), rows.dtype)
+    return complete_score(model, params, rows, model.log_likelihood(params, rows), count)
+
+
+def complete_score(model: ComponentModel, params: Tree, rows: Rows, log_likelihood: Array, count: Any) -> Scores:
+    """`score`, for a log-likelihood and a number of parameters that are known."""
+    n = model.units(rows).weights.sum()
     return Scores(log_likelihood, count, n, jnp.log(n), _doubt(model, params, rows))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxem.core.data import Data
 from jaxem.core.family import Values
 from jaxem.core.latent import ComponentModel
+from jaxem.families.frame import FrameFamily
 
 _SYMMETRIC = ("covariance", "scale")
 
@@ -54,6 +55,9 @@ def _axis_of(x: Any) -> _Axis:
 
 
 def _axis_of_part(model: ComponentModel, x: Any, keys: list[str]) -> _Axis:
+    if isinstance(model.family, FrameFamily):
+        columns = model.family.columns_of(keys[0])
+        return _Axis([column.name for column in columns], [column.levels for column in columns])
     for key in keys:
         x = x.get(key) if isinstance(x, dict) else None
     return _axis_of(x)

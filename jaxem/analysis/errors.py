@@ -61,19 +61,17 @@ def errors_of(model: ComponentModel, params: Tree, rows: Rows, sandwich: bool) -
         raise ValueError('The sandwich compares independent rows or sequences, but there is one. Use "observed".')
     rows = rows.replace(few=True)  # a fast kernel's cancellation would be squared in a Hessian
     flat, unravel = ravel_pytree(params)
-    origin = jnp.zeros_like(flat)
+    origin, chart = jnp.zeros_like(flat), model.chart(params, rows)
 
     def moved(step: Array) -> Tree:
-        change = unravel(step)
-        change = change.replace(components=model.family.unstandardize(params.components, change.components))
-        return model.constrain(jax.tree.map(jnp.add, params, change))
+        return model.constrain(jax.tree.map(jnp.add, params, chart.color(unravel(step))))
 
     curvature = _curvature(model, moved, origin, rows, sandwich)
     values, unravel_values = ravel_pytree(model.values(params))
     _, change = jax.linearize(lambda step: ravel_pytree(model.values(moved(step)))[0], origin)
     jacobian = _columns(change, origin, 16 * len(values)).T
     on_floor = jnp.any(model.update(params, rows).floored > 0)
-    errors = _delta_method(jacobian, curvature, on_floor, rows.count, sandwich)
+    errors = _delta_method(jacobian, curvature, on_floor, jnp.sum(rows.tiles.weights > 0), sandwich)
     return unravel_values(jnp.where(rows.valid, errors, jnp.nan))
 
 

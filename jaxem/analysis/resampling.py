@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -59,10 +59,14 @@ def resample_rows(data: Data, key: Array) -> Data:
     return data.replace(weights=weights * counts)
 
 
+def in_rows(model: ComponentModel, params: Tree, data: Any) -> Data:
+    """The data in their standard shape, where a row is what a weight applies to: for an HMM, a whole sequence."""
+    data = jax.tree.map(jnp.asarray, model.read(data))
+    return model.observe(data, float_type(params, data.x))
+
+
 def one_row_each(data: Data) -> Data:
     """The data with a row for each observation, as `simulate` needs them."""
-    if data.labels is not None and data.labels.ndim > 1:
-        raise ValueError("The model does not say how soft labels arise, so data that have them cannot be simulated.")
     if data.weights is None:
         return data
     if not is_concrete(data.weights):  # the number of rows cannot change, so anything but padding is made invalid
@@ -78,10 +82,12 @@ def simulate(model: ComponentModel, params: Tree, data: Data, key: Array) -> Dat
     """A draw from the model with the data's own covariates, lengths, missing cells and labelled rows."""
     params, rows = enter(model, params, data)
     like = rows.data()
-    x, z = model.sample(params, rows.size, key, model.family.given(like.x))
+    x, z = model.sample(params, rows.size, key, model.given(like))
     x = model.observe(like.replace(x=x), rows.dtype).x
     if not same_structure(x, like.x):
         raise ValueError(f"{type(model.family).__name__} does not draw observations of the form that it reads.")
     x = jax.tree.map(lambda new, old: jnp.where(jnp.isnan(old), old, new), x, like.x)
-    labels = None if data.labels is None else jnp.where(data.labels >= 0, z.reshape(data.labels.shape), -1)
+    if data.labels is not None and data.labels.shape != z.shape:
+        raise ValueError("The model does not say how soft labels arise, so data that have them cannot be simulated.")
+    labels = None if data.labels is None else jnp.where(data.labels >= 0, z, -1)
     return like.replace(x=x, weights=data.weights, labels=labels)

@@ -1,0 +1,97 @@
+"""Model selection and the bootstrap, beside loops over scikit-learn."""
+
+import warnings
+from pathlib import Path
+
+import jax
+import numpy as np
+from sklearn.datasets import load_iris
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.mixture import GaussianMixture
+
+import jaxem
+from benchmarks.timing import seconds, table, warm
+from jaxem.families.gaussian_structures import CODES
+
+KEY = jax.random.key(0)
+FAITHFUL = Path(__file__).parents[1] / "tests" / "data" / "faithful.csv"
+
+
+def timed_select(models, x):
+    """The first call's seconds, with compilation, and its choice."""
+    jax.clear_caches()
+    found = []
+    return seconds(lambda: found.append(jaxem.select(models, x, key=KEY))), found[0]
+
+
+def structures():
+    x, models = load_iris().data, [jaxem.Mixture(jaxem.Gaussian(code), k) for code in CODES for k in range(1, 10)]
+    cold, chosen = timed_select(models, x)
+    again = seconds(lambda: jaxem.select(models, x, key=KEY))
+    yield (
+        f"{chosen.model.family.covariance}, k = {chosen.model.k}",
+        chosen.table[chosen.index]["bic"],
+        cold,
+        "≤ 45",
+        again,
+    )
+
+
+def large(n=100_000, d=10, clusters=8, most=20):
+    rng = np.random.default_rng(0)
+    z, factors = rng.integers(clusters, size=n), np.eye(d) + 0.25 * rng.normal(size=(clusters, d, d))
+    x = 2 * rng.normal(size=(clusters, d))[z] + np.einsum("nij,nj->ni", factors[z], rng.normal(size=(n, d)))
+    x = x.astype(np.float32)
+    cold, chosen = timed_select([jaxem.Mixture(jaxem.Gaussian(), k) for k in range(1, most + 1)], x)
+    scores = []
+    loop = seconds(lambda: scores.extend(GaussianMixture(k, random_state=0).fit(x).bic(x) for k in range(1, most + 1)))
+    yield "scikit-learn, defaults", int(np.argmin(scores)) + 1, f"{min(scores):,.1f}", loop, None, None
+    yield (
+        "jaxem, with compilation",
+        chosen.model.k,
+        f"{chosen.table[chosen.index]['bic']:,.1f}",
+        cold,
+        loop / cold,
+        "≥ 3",
+    )
+
+
+def bootstrap(n=1000, part=200):
+    x, model = np.loadtxt(FAITHFUL, delimiter=",", skiprows=1, dtype=np.float32), jaxem.Mixture(jaxem.Gaussian(), 2)
+    params, rng = jaxem.fit(model, x, key=KEY).params, np.random.default_rng(0)
+    weights = np.array(params.weights, float)
+    start = {
+        "weights_init": weights / weights.sum(),
+        "means_init": np.array(params.components.mean),
+        "precisions_init": np.linalg.inv(params.components.covariance),
+    }
+
+    def loop(tol):
+        for _ in range(part):
+            GaussianMixture(2, tol=tol, init_params="random_from_data", **start).fit(
+                x[rng.integers(len(x), size=len(x))]
+            )
+
+    settings = {"EM, both": {"algorithm": jaxem.EM(), "stop": "energy", "tol": 1e-5}, "jaxem's defaults": {}}
+    for name, options in settings.items():
+
+        def ours(options=options):
+            return jaxem.bootstrap(model, params, x, n, key=KEY, **options)
+
+        theirs, cold, again = warm(lambda: loop(1e-5), 1) * n / part, seconds(ours), warm(ours)
+        yield name, theirs, again, theirs / again, "≥ 50", cold
+
+
+def main():
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    table("select: 14 structures × k = 1..9 on iris", ["choice", "BIC", "cold, s", "target", "warm, s"], structures())
+    table("select: k = 1..20, full, 100,000 × 10", ["", "k", "BIC", "s", "speed-up", "target"], large())
+    table(
+        "1,000 bootstrap refits of Old Faithful from the fit, to 1e-5 nat a row (scikit-learn scaled from 200)",
+        ["steps", "scikit-learn, s", "jaxem, s", "speed-up", "target", "jaxem cold, s"],
+        bootstrap(),
+    )
+
+
+if __name__ == "__main__":
+    main()
