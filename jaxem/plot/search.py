@@ -1,11 +1,17 @@
-"""How a fit was found."""
+"""How a fit was found: its steps, its runs, and the choice among models."""
+
+import collections
+import itertools
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from jaxem.analysis.selection import Selection
+from jaxem.analysis.table import describe
 from jaxem.fitting.result import Result, Status
-from jaxem.plot.style import LITERAL, axes_or_new
+from jaxem.plot.style import axes_or_new, colours, legend
 
 
 def history(result: Result, *, ax: Axes | None = None, label: str | None = None) -> Axes:
@@ -22,8 +28,7 @@ def history(result: Result, *, ax: Axes | None = None, label: str | None = None)
     if label is not None:
         lines[0].set_label(label)
         named = [line for line in ax.lines if not str(line.get_label()).startswith("_child")]  # matplotlib's default
-        for text in ax.legend(named, [line.get_label() for line in named]).get_texts():
-            text.set(**LITERAL)
+        legend(ax, named)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set(xlabel="step", ylabel="free energy F (nats per unit weight)")
     return ax
@@ -47,3 +52,36 @@ def restarts(result: Result, *, ax: Axes | None = None) -> Axes:
     ax.set(xlabel="run", ylabel="log-likelihood")
     ax.legend()
     return ax
+
+
+def criterion(selection: Selection, *, ax: Axes | None = None) -> Axes:
+    """The criterion of `select` by k, with a line for each set of models that differ only in k.
+
+    A star marks the choice. Hollow marks are fits with a flaw, which rank behind all sound ones. Failures are gaps.
+    """
+    name, groups = selection.criterion, collections.defaultdict(list)
+    for model, row in zip(selection.models, selection.table, strict=True):
+        groups[repr(model.replace(k=None))].append((model, row))
+    ax, lines = axes_or_new(ax), []
+    labels = _labels([group[0][0] for group in groups.values()])
+    looks = zip(colours(len(groups)), itertools.cycle("os^vD<>"))
+    for group, label, (colour, marker) in zip(groups.values(), labels, looks, strict=True):
+        k, score, flaw = np.array(sorted((row["k"], row[name], row["flaw"]) for _, row in group)).T
+        lines += ax.plot(k, score, marker=marker, markersize=5, color=colour, label=label)
+        ax.plot(k[flaw > 0], score[flaw > 0], marker, markersize=5, color=colour, markerfacecolor="white")
+    best = selection.table[selection.index]
+    ax.plot(best["k"], best[name], "*", color="black", markersize=14)
+    if len(lines) > 1:
+        legend(ax, lines, fontsize="small", ncols=1 + len(lines) // 8)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.set(xlabel="components k", ylabel=f"{name.upper()} (lower is better)")
+    return ax
+
+
+def _labels(models: list[Any]) -> list[str]:
+    """The shortest kind of name that tells the models apart."""
+    structures = [getattr(model.family, "covariance", "") for model in models]
+    for labels in (structures, [type(model.family).__name__ for model in models], [describe(m.family) for m in models]):
+        if all(labels) and len(set(labels)) == len(models):
+            return labels
+    return [describe(model.replace(k=None)) for model in models]

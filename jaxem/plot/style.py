@@ -19,3 +19,9 @@ def colours(k: int) -> np.ndarray:
     """(k, 4) a colour for each component: the style's own cycle while it lasts."""
     cycle = plt.rcParams["axes.prop_cycle"].by_key().get("color", [])
     return to_rgba_array(cycle[:k]) if k <= len(cycle) else plt.colormaps["turbo"](np.linspace(0, 1, k))
+
+
+def legend(ax: Axes, artists: list[Any], **options: Any) -> None:
+    """A legend of these artists, with their labels as they are."""
+    for text in ax.legend(artists, [artist.get_label() for artist in artists], **options).get_texts():
+        text.set(**LITERAL)

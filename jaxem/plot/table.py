@@ -6,11 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxem.core.data import as_data
+from jaxem.analysis.arguments import require_components
+from jaxem.core.data import Data
 from jaxem.core.entry import call
 from jaxem.core.latent import ComponentModel
 from jaxem.core.pytree import Tree
 from jaxem.core.rows import Rows
+from jaxem.families.frame import FrameFamily
+from jaxem.families.noisy_gaussian import NoisyGaussian
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,41 +21,56 @@ class Series:
     """One column.
 
     Attributes:
-        part: Its name in a `Product`, or None.
-        index: Its place in that part.
+        key: What `marginal` calls it.
         levels: What its codes stand for, if it is a category.
+        part: Its member's name in a `Product`, or None.
+        index: Its place in that part.
     """
 
     name: str
+    key: Any
+    levels: tuple[Any, ...] | None
     part: Any
     index: int
     values: np.ndarray
-    levels: tuple[Any, ...] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """A row for each row of a mixture's data, or each time step of an HMM's. Those of weight 0 are left out.
+    """An entry for each row of a mixture's data, or each time step of an HMM's. Those of weight 0 are left out.
 
     Attributes:
+        owners: The most probable component of each entry.
+        rows: The row, or the sequence, that each came from.
         shares: (k,) the mean posterior of each component.
+        conditional: The density depends on more than the columns, such as covariates.
     """
 
     columns: list[Series]
     weights: np.ndarray
     owners: np.ndarray
+    rows: np.ndarray
     shares: np.ndarray
+    conditional: bool
 
     @classmethod
     def of(cls, model: ComponentModel, params: Tree, data: Any) -> "Table":
+        require_components(model, "A plot of the data")
         x, weights, owners, shares = jax.device_get(call(_assign, model, params, data))
-        present = weights > 0
-        columns = []
-        for part, observed in x.items() if isinstance(x, dict) else [(None, x)]:
+        if isinstance(model.family, NoisyGaussian) and len(x) == 3:
+            raise ValueError("Projected rows do not lie in the space of the components, so they cannot be drawn there.")
+        present, columns = weights > 0, []
+        parts = x if isinstance(x, dict) else {None: x}
+        for part, observed in parts.items():
             matrix = jax.tree.leaves(observed)[0][present].reshape(present.sum(), -1)
-            names = _names(model, data, part, matrix.shape[1])
-            columns += [Series(name, part, j, matrix[:, j], levels) for j, (name, levels) in enumerate(names)]
-        return cls(columns, weights[present], owners[present], shares)
+            names = _names(model, data.x if isinstance(data, Data) else data, part, matrix.shape[1])
+            columns += [Series(*name, part, j, matrix[:, j]) for j, name in enumerate(names)]
+        if isinstance(model.family, FrameFamily):
+            order = [column.name for column in model.family.columns]
+            columns.sort(key=lambda column: order.index(column.name))
+        rows = np.flatnonzero(present) // owners[0].size
+        conditional = any(isinstance(observed, tuple) for observed in parts.values())
+        return cls(columns, weights[present], owners.reshape(-1)[present], rows, shares, conditional)
 
     def column(self, key: int | str) -> Series:
         """The column of this name, or else of this number."""
@@ -67,15 +85,17 @@ class Table:
 def _assign(model: ComponentModel, params: Tree, rows: Rows) -> tuple[Any, ...]:
     units, q = model.units(rows), model.posterior(params, rows)
     q = getattr(q, "marginals", q).reshape(len(units.weights), -1)
-    return units.x, units.weights, model.predict(params, rows).reshape(-1), units.weights @ q / units.weights.sum()
+    x = getattr(units.x, "raw", units.x)  # unlike components each have their own view
+    return x, units.weights, model.predict(params, rows), units.weights @ q / units.weights.sum()
 
 
-def _names(model: ComponentModel, data: Any, part: Any, d: int) -> list[tuple[str, Any]]:
-    """The name and the levels of each column of a part."""
+def _names(model: ComponentModel, x: Any, part: Any, d: int) -> list[tuple[str, Any, Any]]:
+    """The name, key and levels of each column of a part."""
+    if isinstance(model.family, FrameFamily):
+        return [(column.name, column.name, column.levels) for column in model.family.columns_of(part)]
     if part is not None:
-        return [(str(part) if d == 1 else f"{part} {j}", None) for j in range(d)]
-    x = as_data(data).x
+        return [(str(part), part, None)] if d == 1 else [(f"{part} {j}", (part, j), None) for j in range(d)]
     names = getattr(x, "columns", None)
     if names is None:
         names = [x.name] if d == 1 and getattr(x, "name", None) else [f"column {j}" for j in range(d)]
-    return [(str(name), None) for name in names]
+    return [(str(name), j, None) for j, name in enumerate(names)]

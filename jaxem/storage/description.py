@@ -15,6 +15,7 @@ import jaxem
 from jaxem.core.pytree import Node, Tree
 from jaxem.families.frame import FrameFamily
 from jaxem.families.frame_columns import Column
+from jaxem.models.unlike import Unlike
 from jaxem.storage.archive import NUMBER_KINDS, Arrays
 
 Description = Any
@@ -42,6 +43,8 @@ def describe(value: Any, name: str, arrays: Arrays) -> Description:
 
     if isinstance(value, Column):
         value = tuple(value)
+    if isinstance(value, Unlike):  # users write a list
+        value = list(value.families)
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, jax.Array | np.ndarray | np.generic):
