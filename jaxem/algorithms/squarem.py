@@ -44,7 +44,7 @@ class Squarem(Algorithm):
     @compiled()
     def step(self, model: Model, state: State, rows: Any) -> State:
         start, memory = state.params, state.memory
-        fresh = state.passes == 0
+        fresh, length_of = state.passes == 0, model.ruler(start, rows)
 
         # One loop makes all the passes, so that the pass is compiled once.
         def visit(phase: Array, carry: Any) -> Any:
@@ -55,7 +55,7 @@ class Squarem(Algorithm):
             r = subtract(first.params, start)
             v = subtract(subtract(second.params, first.params), r)
             both = jax.tree.map(lambda *parts: jnp.stack(parts), r, v)
-            length, bend = jax.vmap(lambda change: model.squared_length(start, change, first.shares))(both)
+            length, bend = jax.vmap(lambda change: length_of(change, first.shares))(both)
             alpha = lax.stop_gradient(jnp.sqrt(jnp.where(bend > 0, length / bend, 1)))
             a = jnp.clip(alpha, 1, memory.cap)
             leap = jax.tree.map(lambda p, r, v: p + 2 * a * r + a * a * v, start, r, v)
