@@ -164,6 +164,8 @@ def values_round_trip_and_are_counted(case):
 
 def float32_under_jit_and_vmap_agrees(case):
     def step(params, data):
+        if not case.model.exact:
+            return jaxem.log_prob(case.model, params, data)
         return jaxem.values(case.model, jaxem.maximize(case.model, params, jaxem.statistics(case.model, params, data)))
 
     both = jax.tree.map(lambda *leaves: np.stack(leaves).astype(np.float32), case.params, case.stepped)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem.core.chart import Informed, Patch
 from jaxem.core.family import Estimate, Values, as_floats, check_names
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.linalg import diagonal, invert_unit_lower, ldl, matmul, matvec, unit_lower
@@ -59,7 +60,7 @@ class RegressionParams(Params):
         return jnp.exp(self.log_scale)
 
 
-class LinearRegression(Regression):
+class LinearRegression(Regression, Informed):
     """A normal response with mean intercept + coefficients · covariates (DeSarbo and Cron, 1988).
 
     Observations are `(covariates, response)`. The values are `intercept` (k,), `coefficients` (k, p) and `scale`
@@ -177,6 +178,10 @@ class LinearRegression(Regression):
 
     def constrain(self, params: RegressionParams, k: int) -> RegressionParams:
         return super().constrain(params, k).replace(frame=params.frame)
+
+    def information(self, about: RegressionParams, stats: Stats) -> Patch:
+        """Coordinates in the frame of these statistics: parameters built from values have none of their own."""
+        return Patch(True, self, about.replace(frame=self.maximize(about, stats).params.frame))
 
     def standardize(self, about: RegressionParams, change: RegressionParams) -> RegressionParams:
         frame = self._frame(about)
