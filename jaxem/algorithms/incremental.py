@@ -89,7 +89,7 @@ class Incremental(Algorithm):
         )
         # A sweep lowers the bound, which need not lower the objective. If it did not, a plain step takes its place.
         undone = state.replace(params=memory.checked, passes=new.passes, memory=memory.replace(stale=jnp.array(True)))
-        rose = ~anchoring & (update.energy > state.energy + 2 * update.noise) & ~jnp.any(state.floored > 0)
+        rose = ~anchoring & (update.energy > state.energy + state.noise + update.noise) & ~jnp.any(state.floored > 0)
         return select(rose, undone, new)
 
 

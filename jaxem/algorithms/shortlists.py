@@ -1,0 +1,136 @@
+"""Passes in which each tile of rows sees only a short list of the components."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem.core.assign import arg_max, softmax
+from jaxem.core.kernel import Kernel
+from jaxem.core.model import Statistics
+from jaxem.core.pytree import Node, Tree, epsilon, static, zeros_like
+from jaxem.core.rows import Rows, Tile, across
+
+
+class Shortlists(Node):
+    """What a full pass leaves to the sparse ones.
+
+    Attributes:
+        index: (tiles, m) each tile's components.
+        mass: (tiles, t) the weight that each row gives to them together.
+        frozen: The statistics of the rest of q, with the log-likelihood of the full pass.
+        best: (tiles, t) each row's most probable component; k for a row of weight 0.
+    """
+
+    index: Array
+    mass: Array
+    frozen: Statistics
+    best: Array
+
+
+def full_pass(model: Any, params: Tree, rows: Rows, m: int) -> Shortlists:
+    """The E-step over all components, which gives each tile the m that hold most of its weight."""
+
+    def fold(kernels: list[Kernel], fast: bool) -> Shortlists:
+        kernel, joint = kernels[0], model.joint(params, kernels[0])
+
+        def visit(tile: Tile) -> tuple[Tree, Tree]:
+            view = kernel.view(tile.x)
+            logits = joint(tile, view)
+            q, log_prob = softmax(logits, tile.weights)
+            index = lax.top_k(lax.stop_gradient(q[: model.k].sum(1)), m)[1] if m < model.k else jnp.arange(m)
+            rest = jnp.where(jnp.any(jnp.arange(len(q))[:, None] == index, 1, keepdims=True), 0, q)
+            best = jnp.where(tile.weights > 0, arg_max(logits), len(q))
+            sums = model.mixing_sums(params, tile, rest), kernel.sums(view, rest[: model.k])
+            return sums, (index, q[index].sum(0), best, jnp.sum(tile.weights * log_prob))
+
+        def add(total: Tree, tile: Tile) -> tuple[Tree, Tree]:
+            sums, own = visit(tile)
+            return jax.tree.map(jnp.add, total, sums), own
+
+        zeros = zeros_like(jax.eval_shape(visit, rows.first)[0])
+        zeros = zeros if rows.axis_name is None else lax.pcast(zeros, rows.axis_name, to="varying")
+        sums, (index, mass, best, log_likelihoods) = lax.scan(add, zeros, rows.tiles)
+        (mixing, sums), log_likelihood = across(lax.psum, (sums, log_likelihoods.sum()), rows.axis_name)
+        noise = rows.total * jnp.sum(jnp.exp(model.log_shares(params)) * kernel.noise())
+        noise += epsilon(rows.dtype) * (jnp.abs(log_likelihood) + rows.total)
+        frozen = Statistics(rows.total, log_likelihood + fast * rows.base, noise, mixing, kernel.statistics(sums))
+        return Shortlists(index, mass, frozen, best)
+
+    return model.with_kernels([params], rows, fold)
+
+
+def sparse_pass(model: Any, params: Tree, rows: Rows, about: Tree, lists: Shortlists) -> Statistics:
+    """The statistics of the q that shares each row's `mass` anew within its list, and is frozen elsewhere.
+
+    `about` are the parameters of the full pass.
+    """
+
+    def fold(kernels: list[Kernel], fast: bool) -> Statistics:
+        short = jax.eval_shape(lambda index: _kernel_for(model, params, index, fast), lists.index[0])
+        log_mixing = model.joint(params, _Flat(model.k))
+
+        def visit(turn: tuple[Tile, Array, Array]) -> tuple[Tree, Tree]:
+            tile, index, mass = turn
+            kernel, anchor = (jax.tree.map(lambda *pair: _take(*pair, index), whole, short) for whole in kernels)
+            mixing = log_mixing(tile, tile.weights)
+            logits = kernel.log_prob(kernel.view(tile.x)) + mixing[index]
+            q = softmax(jnp.maximum(logits, jnp.finfo(logits.dtype).min), mass)[0]  # a label may rule out the list
+            spread_out = jnp.zeros_like(mixing).at[index].set(q)
+            return model.mixing_sums(about, tile, spread_out), anchor.sums(anchor.view(tile.x), q)
+
+        mixing, parts = lax.map(visit, (rows.tiles, lists.index, lists.mass))
+        anchor, k = kernels[1], model.k
+        whole = jax.eval_shape(lambda t: anchor.sums(anchor.view(t.x), jnp.tile(t.weights, (k, 1))), rows.first)
+        sums = jax.tree.map(lambda *pair: _gather_up(*pair, lists.index), parts, whole)
+        mixing, sums = across(lax.psum, (jax.tree.map(lambda leaf: leaf.sum(0), mixing), sums), rows.axis_name)
+        frozen = lists.frozen
+        mixing, stats = jax.tree.map(jnp.add, (frozen.mixing, frozen.components), (mixing, anchor.statistics(sums)))
+        return frozen.replace(mixing=mixing, components=stats)
+
+    return model.with_kernels([params, about], rows, fold)
+
+
+class _Flat(Kernel):
+    """Log densities of 0, which leave just log p(z) of a model's log p(x, z)."""
+
+    k: int = static()
+
+    def log_prob(self, x: Array) -> Array:
+        return jnp.zeros((self.k, len(x)), x.dtype)
+
+    def sums(self, x: Array, q: Array) -> None:
+        return None
+
+
+def _kernel_for(model: Any, params: Tree, index: Array, fast: bool) -> Kernel:
+    """The kernel of just these components. Building one for each tile would be slow, so only its shapes are used."""
+    family = model.family
+    components = params.components if len(index) == model.k else family.take(params.components, index)
+    if fast:
+        return family.fast_kernel(components, model.log_shares(params)[index], False)[0]
+    return family.kernel(components)
+
+
+def _component_axis(whole: tuple[int, ...], part: tuple[int, ...]) -> int | None:
+    """The axis that is shorter in a leaf for fewer components; None if they share the leaf."""
+    return next((axis for axis, (many, few) in enumerate(zip(whole, part, strict=True)) if many != few), None)
+
+
+def _take(whole: Array, part: Any, index: Array) -> Array:
+    axis = _component_axis(jnp.shape(whole), part.shape)
+    if axis is None:
+        return whole
+    if part.shape[axis] != len(index):
+        raise ValueError("Sparse needs a family whose kernel keeps its components on an axis of their own.")
+    return jnp.take(whole, index, axis, mode="clip")
+
+
+def _gather_up(parts: Array, whole: Any, index: Array) -> Array:
+    """The sum over the tiles of their `parts`, each in the places of its own components."""
+    axis = _component_axis(whole.shape, parts.shape[1:])
+    if axis is None:
+        return parts.sum(0)
+    total = jnp.moveaxis(jnp.zeros(whole.shape, whole.dtype), axis, 0)
+    return jnp.moveaxis(total.at[index].add(jnp.moveaxis(parts, axis + 1, 1)), 0, axis)
