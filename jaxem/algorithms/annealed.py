@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.algorithms.reassigned import Explorer, update_with
+from jaxem.algorithms.reassigned import Explorer
 from jaxem.core.assign import softmax
 from jaxem.core.control import is_concrete
 from jaxem.core.latent import RowwiseModel, positive_integer
@@ -50,4 +50,4 @@ class Annealed(Explorer):
         def temper(logits: Array, tile: Tile) -> tuple[Array, Array]:
             return softmax(beta * logits, tile.weights)[0], softmax(logits)[1]
 
-        return update_with(temper, model, params, rows)
+        return model.update(params, rows, temper)

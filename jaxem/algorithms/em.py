@@ -13,4 +13,4 @@ class EM(Algorithm):
 
     @compiled()
     def step(self, model: Model, state: State, rows: Any) -> State:
-        return after_em_steps(model, state, model.update(state.params, rows))
+        return after_em_steps(model, state, model.update(state.params, rows), rows)

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxem.algorithms.base import Algorithm, State
 from jaxem.algorithms.pace import after_em_steps
-from jaxem.algorithms.reassigned import require_rowwise, update_with
+from jaxem.algorithms.reassigned import require_rowwise
 from jaxem.core.assign import arg_max
 from jaxem.core.control import compiled
 from jaxem.core.model import Model
@@ -30,7 +30,7 @@ class Hard(Algorithm):
 
     @compiled()
     def step(self, model: Any, state: State, rows: Any) -> State:
-        return after_em_steps(model, state, update_with(_winner, model, state.params, rows))
+        return after_em_steps(model, state, model.update(state.params, rows, _winner), rows)
 
 
 def _winner(logits: Array, tile: Tile) -> tuple[Array, Array]:

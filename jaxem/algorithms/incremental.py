@@ -19,11 +19,13 @@ _SHRINKAGE = 64  # the anchor moves up whenever the gain has shrunk by this fact
 
 
 class _Memory(Node):
-    """Attributes:
-    stats: Each block's statistics, on a leading axis, all centred on `anchor`.
-    checked: The last parameters at which F was found to be no higher.
-    anchor_gain: The gain of the step that set the anchor.
-    stale: Whether the next step must set a new one.
+    """What one sweep leaves to the next.
+
+    Attributes:
+        stats: Each block's statistics, on a leading axis, all centred on `anchor`.
+        checked: The last parameters at which F was found to be no higher.
+        anchor_gain: The gain of the step that set the anchor.
+        stale: Whether the next step must set a new one.
     """
 
     blocks: Rows
@@ -78,7 +80,7 @@ class Incremental(Algorithm):
         (update, _), (stats, log_likelihood) = lax.scan(visit, (update, nothing), turns)
         update = update.replace(energy=-(log_likelihood.sum() + model.log_prior(start)) / rows.total)
 
-        new = after_em_steps(model, state, update, jnp.where(anchoring, 1, 2).astype(rows.dtype))
+        new = after_em_steps(model, state, update, rows, jnp.where(anchoring, 1, 2).astype(rows.dtype))
         anchor_gain = jnp.where(anchoring, jnp.minimum(new.gain, 1), memory.anchor_gain)
         # A family with hidden variables of its own infers them at the anchor, so its sweeps can stall early.
         least = anchor_gain / _SHRINKAGE

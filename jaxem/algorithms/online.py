@@ -103,7 +103,7 @@ class Online(Algorithm):
         update = window.update.replace(energy=energy, noise=noise / total)
         stalled = energy > state.energy - 2 * update.noise
         brake = jnp.maximum(jnp.where(stalled, window.brake / 2, window.brake), 0.5 / count)
-        return after_em_steps(model, state, update).replace(memory=window.replace(brake=brake))
+        return after_em_steps(model, state, update, None).replace(memory=window.replace(brake=brake))
 
     def open(self, model: Any, params: Tree, batch: Rows) -> Window:
         """An empty window for batches like this one."""

@@ -1,5 +1,6 @@
 """Quasi-Newton acceleration of EM (Jamshidian and Jennrich, 1997), in limited memory (Nocedal, 1980)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +14,8 @@ from jaxem.core.control import compiled, when
 from jaxem.core.latent import positive_integer
 from jaxem.core.model import Model, Update
 from jaxem.core.pytree import Node, Tree, select, static
+
+_RETREAT = 0.3
 
 
 class _Point(Node):
@@ -41,7 +44,7 @@ class _Memory(Node):
         promise: The fall in F that the whole step promises, as a multiple of that from a plain step.
         radius: The longest step to be trusted.
         slowness: 1 / (1 − the slowest rate of EM lately met).
-        failures: Trials rejected on end.
+        retreated: Whether the last trial was rejected.
     """
 
     here: _Point
@@ -52,7 +55,7 @@ class _Memory(Node):
     promise: Array
     radius: Array
     slowness: Array
-    failures: Array
+    retreated: Array
 
 
 class QuasiNewton(Algorithm):
@@ -77,41 +80,28 @@ class QuasiNewton(Algorithm):
         zeros, one = jnp.zeros_like(ravel_pytree(state.params)[0]), jnp.ones_like(state.energy)
         here = _Point(zeros, unknown, zeros, zeros, state.energy)
         secants = Secants.none(self.memory, zeros)
-        return state.replace(memory=_Memory(here, secants, zeros, one, one, one, one, one, jnp.int32(0)))
+        return state.replace(memory=_Memory(here, secants, zeros, one, one, one, one, one, jnp.array(False)))
 
     @compiled()
     def step(self, model: Model, state: State, rows: Any) -> State:
         start, unflatten = ravel_pytree(state.params)
 
-        def squared_length(at: Array, change: Array, shares: Array) -> Array:
-            return model.squared_length(unflatten(at), unflatten(change), shares)
-
-        def visit(position: Array) -> _Point:
-            update = model.update(unflatten(position), rows)
-            move = ravel_pytree(update.params)[0] - position
-            length, slope = jax.value_and_grad(squared_length, 1)(*lax.stop_gradient((position, move, update.shares)))
-            return _Point(position, update, move, -slope / 2, length)
-
-        def propose(memory: _Memory) -> _Memory:
-            here = memory.here
-            step = memory.secants.direction(here.move, here.gradient)
-            whole = jnp.sqrt(squared_length(*lax.stop_gradient((here.position, step, here.update.shares))))
-            fraction = jnp.where(whole > memory.radius, memory.radius / whole, 1)
-            promise = lax.stop_gradient(-(here.gradient @ step) / here.length)
-            plain = memory.secants.count == 0
-            return memory.replace(
-                trial=jnp.where(plain, ravel_pytree(here.update.params)[0], here.position + fraction * step),
-                reach=jnp.where(plain, 1, fraction) * whole,
-                fraction=jnp.where(plain, 1, fraction),
-                promise=jnp.where(promise > 1, promise, 1),
-            )
-
         def attempt(carry: tuple[_Memory, Update, Array, Array]) -> tuple[_Memory, Update, Array, Array]:
             memory, opening, passes, _ = carry
             fresh = passes == 0
-            point = visit(jnp.where(fresh, start, memory.trial))
-            memory = propose(_judge(memory, point))
-            return memory, select(fresh, point.update, opening), passes + 1, fresh | (memory.failures > 0)
+            position = jnp.where(fresh, start, memory.trial)
+            update = model.update(unflatten(position), rows)
+            ruler = model.ruler(*lax.stop_gradient((unflatten(position), rows)))
+
+            def squared_length(change: Array) -> Array:
+                return ruler(unflatten(change), lax.stop_gradient(update.shares))
+
+            move = ravel_pytree(update.params)[0] - position
+            length, slope = lax.stop_gradient(jax.value_and_grad(squared_length)(lax.stop_gradient(move)))
+            point = _Point(position, update, move, -slope / 2, length)
+            accepted = _is_acceptable(memory, point)
+            memory = lax.cond(accepted, lambda: _aim(_move_to(memory, point), squared_length), lambda: _retreat(memory))
+            return memory, select(fresh, update, opening), passes + 1, fresh | ~accepted
 
         # One loop makes all the passes, so that the pass is compiled once.
         carry = (state.memory, state.memory.here.update, state.passes, jnp.array(True))
@@ -133,35 +123,67 @@ class QuasiNewton(Algorithm):
         )
 
 
-def _judge(memory: _Memory, point: _Point) -> _Memory:
-    """Learn from the trial at `point`, and move there if F is no higher."""
-    here, secants = memory.here, memory.secants
-    step, turn, change = point.position - here.position, point.move - here.move, point.gradient - here.gradient
-    slope, curvature = lax.stop_gradient((-(step @ here.gradient), step @ change))
-
-    # Where rounding hides the change in F, the slopes at both ends of the step still show it.
+def _is_acceptable(memory: _Memory, point: _Point) -> Array:
+    """Whether F is no higher at `point`. A plain step always is."""
+    here = memory.here
     rise, noise = point.update.energy - here.update.energy, here.update.noise
-    lower = (rise < -noise) | ((rise <= noise) & (curvature <= 2 * slope))
+    # Where rounding hides the change in F, the slopes at both ends of the step still show it.
+    downhill = (point.position - here.position) @ (point.gradient + here.gradient) <= 0
     # Only an M-step may lead onto a floor: a leap could land under it.
     allowed = jnp.all(point.update.floored <= here.update.floored) & jnp.isfinite(point.length)
-    accepted = (secants.count == 0) | (lower & allowed)
-    failures = jnp.where(accepted, 0, memory.failures + 1)
+    return (memory.secants.count == 0) | (allowed & ((rise < -noise) | ((rise <= noise) & downhill)))
+
+
+def _move_to(memory: _Memory, point: _Point) -> _Memory:
+    """Accept the trial, and learn the curvature along it."""
+    here, secants = memory.here, memory.secants
+    step, turn, change = point.position - here.position, point.move - here.move, point.gradient - here.gradient
+    expected, curvature = lax.stop_gradient((-memory.fraction * (step @ here.gradient), step @ change))
 
     # Powell's damping: curvature is taken as at least a fifth of what was expected, so on a plateau steps grow.
-    expected = memory.fraction * slope
-    doubt = jnp.where(curvature < 0.2 * expected, (0.2 * expected - curvature) / (expected - curvature), 0)
+    least = 0.2 * expected
+    doubt = jnp.where(curvature < least, (least - curvature) / (expected - curvature), 0)
     turn = (1 - doubt) * turn - doubt * memory.fraction * here.move
     change = (1 - doubt) * change - doubt * memory.fraction * here.gradient
-    curvature = jnp.maximum(curvature, 0.2 * expected)
+    curvature = jnp.maximum(curvature, least)
 
     # Long EM steps are far from linear in the gradient, and fast enough as they are.
     telling = (here.length < 1) & (point.length < 1) & (expected > 1e-25)
-    secants = lax.cond(telling, lambda: secants.add(step, turn, change, curvature), lambda: secants)
-    slowness = jnp.where(telling & accepted, memory.reach**2 / curvature, 1)
     return memory.replace(
-        here=select(accepted, point, here),
-        secants=select(failures < 2, secants, secants.forgotten()),
-        radius=jnp.where(accepted, jnp.minimum(jnp.maximum(memory.radius, 2 * memory.reach), 1), 0.3 * memory.reach),
-        slowness=jnp.maximum(slowness, 0.9 * memory.slowness),
-        failures=failures,
+        here=point,
+        secants=lax.cond(telling, lambda: secants.add(step, turn, change, curvature), secants.forgotten),
+        radius=jnp.minimum(jnp.maximum(memory.radius, 2 * memory.reach), 1),
+        slowness=jnp.maximum(jnp.where(telling, memory.reach**2 / curvature, 1), 0.9 * memory.slowness),
+        retreated=jnp.array(False),
+    )
+
+
+def _aim(memory: _Memory, squared_length: Callable[[Array], Array]) -> _Memory:
+    """Choose the next trial: the quasi-Newton step, cut to the radius."""
+    here = memory.here
+    step = memory.secants.direction(here.move, here.gradient)
+    whole = lax.stop_gradient(jnp.sqrt(squared_length(lax.stop_gradient(step))))
+    fraction = jnp.where(whole > memory.radius, memory.radius / whole, 1)
+    promise = lax.stop_gradient(-(here.gradient @ step) / here.length)
+    leap = memory.replace(trial=here.position + fraction * step, reach=fraction * whole, fraction=fraction)
+    memory = select(memory.secants.count == 0, _plain(memory), leap)
+    return memory.replace(promise=jnp.where(promise > 1, promise, 1))
+
+
+def _retreat(memory: _Memory) -> _Memory:
+    """After a rejected trial, try a shorter one, and after that the plain step."""
+    here, reach = memory.here.position, _RETREAT * memory.reach
+    trial, fraction = here + _RETREAT * (memory.trial - here), _RETREAT * memory.fraction
+    shorter = memory.replace(trial=trial, reach=reach, fraction=fraction, radius=reach, retreated=jnp.array(True))
+    return select(memory.retreated, _plain(memory), shorter)
+
+
+def _plain(memory: _Memory) -> _Memory:
+    """Make the next trial the plain EM step, and learn the curvature anew."""
+    here = memory.here
+    return memory.replace(
+        secants=memory.secants.forgotten(),
+        trial=ravel_pytree(here.update.params)[0],
+        reach=jnp.sqrt(here.length),
+        fraction=jnp.ones_like(memory.fraction),
     )

@@ -4,16 +4,15 @@ import abc
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxem.algorithms.base import Algorithm, State
 from jaxem.algorithms.squarem import Squarem
-from jaxem.core.assign import Assign
 from jaxem.core.control import compiled, when
 from jaxem.core.latent import RowwiseModel
 from jaxem.core.model import Model, Update
-from jaxem.core.pytree import Node, Tree, epsilon, select
-from jaxem.core.rows import Rows, Tile, across
+from jaxem.core.pytree import Node, Tree, select
+from jaxem.core.rows import Rows
 
 
 def require_rowwise(algorithm: Algorithm, model: Model) -> None:
@@ -25,24 +24,13 @@ def require_rowwise(algorithm: Algorithm, model: Model) -> None:
         )
 
 
-def update_with(assign: Assign, model: RowwiseModel, params: Tree, rows: Rows) -> Update:
-    """One step, with q from `assign` in place of the posterior."""
-    if model.exact:
-        return model.maximize(params, model.statistics(params, rows, assign=assign))
-    # An iterative M-step reads q several times, so q is kept.
-    logits, weights = model.map_joint(params, rows, lambda logits: logits, precise=True).T, rows.data().weights
-    q, terms = assign(logits, Tile(None, weights, jnp.int32(0)))
-    total = across(lax.psum, jnp.sum(weights * terms), rows.axis_name)
-    energy = -(total + model.log_prior(params)) / rows.total
-    update = model.update(params, rows.given((q / jnp.where(weights > 0, weights, 1)).T))
-    return update.replace(energy=energy, noise=jnp.maximum(update.noise, epsilon(energy) * (1 + jnp.abs(energy))))
-
-
 class _Memory(Node):
-    """Attributes:
-    count: Exploring steps so far.
-    best, least: The parameters with the lowest F among those explored, and that F.
-    finish: The state of the run from there.
+    """What one step leaves to the next.
+
+    Attributes:
+        count: Exploring steps so far.
+        best, least: The parameters with the lowest F among those explored, and that F.
+        finish: The state of the run from there.
     """
 
     count: Array

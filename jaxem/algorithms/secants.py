@@ -34,6 +34,7 @@ class Secants(Node):
         return cls(blank, blank, blank, inverse[0], inverse, jnp.ones((), like.dtype), jnp.int32(0))
 
     def forgotten(self) -> "Secants":
+        """With no step in use."""
         return self.replace(
             inverse=jnp.zeros_like(self.inverse), stretch=jnp.ones_like(self.stretch), count=jnp.zeros_like(self.count)
         )

@@ -1,4 +1,4 @@
-"""Passes in which each tile of rows sees only a short list of the components."""
+"""Passes in which each group of rows sees only a short list of the components."""
 
 from typing import Any
 
@@ -12,13 +12,15 @@ from jaxem.core.model import Statistics
 from jaxem.core.pytree import Node, Tree, epsilon, static, zeros_like
 from jaxem.core.rows import Rows, Tile, across
 
+GROUPS = 8  # in a tile, each with its own list. A tile's size is always a multiple of 8.
+
 
 class Shortlists(Node):
     """What a full pass leaves to the sparse ones.
 
     Attributes:
-        index: (tiles, m) each tile's components.
-        mass: (tiles, t) the weight that each row gives to them together.
+        index: (tiles, groups, m) each group's components.
+        mass: (tiles, groups, rows) the weight that each row gives to them together.
         frozen: The statistics of the rest of q, with the log-likelihood of the full pass.
         best: (tiles, t) each row's most probable component; k for a row of weight 0.
     """
@@ -30,7 +32,7 @@ class Shortlists(Node):
 
 
 def full_pass(model: Any, params: Tree, rows: Rows, m: int) -> Shortlists:
-    """The E-step over all components, which gives each tile the m that hold most of its weight."""
+    """The E-step over all components, which gives each group the m that hold most of its weight."""
 
     def fold(kernels: list[Kernel], fast: bool) -> Shortlists:
         kernel, joint = kernels[0], model.joint(params, kernels[0])
@@ -39,11 +41,14 @@ def full_pass(model: Any, params: Tree, rows: Rows, m: int) -> Shortlists:
             view = kernel.view(tile.x)
             logits = joint(tile, view)
             q, log_prob = softmax(logits, tile.weights)
-            index = lax.top_k(lax.stop_gradient(q[: model.k].sum(1)), m)[1] if m < model.k else jnp.arange(m)
-            rest = jnp.where(jnp.any(jnp.arange(len(q))[:, None] == index, 1, keepdims=True), 0, q)
+            q = q.reshape(len(q), GROUPS, -1)
+            held = lax.stop_gradient(q[: model.k].sum(-1).T)
+            index = lax.top_k(held, m)[1] if m < model.k else jnp.tile(jnp.arange(m), (GROUPS, 1))
+            listed = jnp.zeros((len(q), GROUPS, 1), bool).at[index, jnp.arange(GROUPS)[:, None]].set(True)
+            rest, mass = jnp.where(listed, 0, q).reshape(len(q), -1), q[index, jnp.arange(GROUPS)[:, None]].sum(1)
             best = jnp.where(tile.weights > 0, arg_max(logits), len(q))
             sums = model.mixing_sums(params, tile, rest), kernel.sums(view, rest[: model.k])
-            return sums, (index, q[index].sum(0), best, jnp.sum(tile.weights * log_prob))
+            return sums, (index, mass, best, jnp.sum(tile.weights * log_prob))
 
         def add(total: Tree, tile: Tile) -> tuple[Tree, Tree]:
             sums, own = visit(tile)
@@ -68,11 +73,10 @@ def sparse_pass(model: Any, params: Tree, rows: Rows, about: Tree, lists: Shortl
     """
 
     def fold(kernels: list[Kernel], fast: bool) -> Statistics:
-        short = jax.eval_shape(lambda index: _kernel_for(model, params, index, fast), lists.index[0])
+        short = jax.eval_shape(lambda index: _kernel_for(model, params, index, fast), lists.index[0, 0])
         log_mixing = model.joint(params, _Flat(model.k))
 
-        def visit(turn: tuple[Tile, Array, Array]) -> tuple[Tree, Tree]:
-            tile, index, mass = turn
+        def visit(tile: Tile, index: Array, mass: Array) -> tuple[Tree, Tree]:
             kernel, anchor = (jax.tree.map(lambda *pair: _take(*pair, index), whole, short) for whole in kernels)
             mixing = log_mixing(tile, tile.weights)
             logits = kernel.log_prob(kernel.view(tile.x)) + mixing[index]
@@ -80,10 +84,16 @@ def sparse_pass(model: Any, params: Tree, rows: Rows, about: Tree, lists: Shortl
             spread_out = jnp.zeros_like(mixing).at[index].set(q)
             return model.mixing_sums(about, tile, spread_out), anchor.sums(anchor.view(tile.x), q)
 
-        mixing, parts = lax.map(visit, (rows.tiles, lists.index, lists.mass))
+        def visit_groups(turn: tuple[Tile, Array, Array]) -> tuple[Tree, Tree]:
+            tile, index, mass = turn
+            groups = jax.tree.map(lambda leaf: leaf.reshape(*leaf.shape[:-1], GROUPS, -1), tile.replace(index=None))
+            return jax.vmap(visit, (-2, 0, 0))(groups, index, mass)
+
+        found = lax.map(visit_groups, (rows.tiles, lists.index, lists.mass))
+        (mixing, parts), index = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), (found, lists.index))
         anchor, k = kernels[1], model.k
         whole = jax.eval_shape(lambda t: anchor.sums(anchor.view(t.x), jnp.tile(t.weights, (k, 1))), rows.first)
-        sums = jax.tree.map(lambda *pair: _gather_up(*pair, lists.index), parts, whole)
+        sums = jax.tree.map(lambda *pair: _gather_up(*pair, index), parts, whole)
         mixing, sums = across(lax.psum, (jax.tree.map(lambda leaf: leaf.sum(0), mixing), sums), rows.axis_name)
         frozen = lists.frozen
         mixing, stats = jax.tree.map(jnp.add, (frozen.mixing, frozen.components), (mixing, anchor.statistics(sums)))
@@ -128,7 +138,7 @@ def _take(whole: Array, part: Any, index: Array) -> Array:
 
 
 def _gather_up(parts: Array, whole: Any, index: Array) -> Array:
-    """The sum over the tiles of their `parts`, each in the places of its own components."""
+    """The sum over the groups of their `parts`, each in the places of its own components."""
     axis = _component_axis(whole.shape, parts.shape[1:])
     if axis is None:
         return parts.sum(0)

@@ -10,15 +10,16 @@ from jaxem.algorithms.base import Algorithm, State
 from jaxem.algorithms.blocks import require_statistics
 from jaxem.algorithms.pace import after_em_steps
 from jaxem.algorithms.reassigned import require_rowwise
-from jaxem.algorithms.shortlists import full_pass, sparse_pass
+from jaxem.algorithms.shortlists import GROUPS, full_pass, sparse_pass
 from jaxem.core.control import compiled, when
 from jaxem.core.latent import positive_integer
 from jaxem.core.model import Update
 from jaxem.core.pytree import Node, Tree, select, static, subtract, zeros_like
 from jaxem.core.rows import tile_size
 
-_MOST_PASSES = 32  # sparse ones for each full one
-_SHRINKAGE = 256  # they also end once their gain has shrunk by this factor
+_MOST_PASSES = 16  # sparse ones for each full one
+_SHRINKAGE = 64  # they also end once their gain has shrunk by this factor
+_STRIDE = 1.8  # EM converges near a maximum with any stride under 2 (Salakhutdinov and Roweis, 2003)
 
 
 class _Memory(Node):
@@ -33,15 +34,32 @@ class _Memory(Node):
     plain: Tree
 
 
-class Sparse(Algorithm):
-    """Update q for the plausible components only. A step is one full pass, then up to 32 sparse ones.
-
-    The rows are sorted by their most probable component, so the rows of a tile find the same few plausible, and a
-    sparse pass multiplies by just those. The rest of q stays as the full pass left it, so F never rises and the
-    maximum is that of plain EM. In `passes`, a sparse pass counts as the share of the components that it visits.
+class _Refinement(Node):
+    """The sparse passes so far.
 
     Attributes:
-        top: How many components are plausible for a row. A tile takes twice as many, for it mostly straddles two.
+        point: Where the next E-step is made: beyond `update`, since the frozen part of q holds each step back.
+        plain: The outcome of the first pass, which is that of plain EM.
+        early: The squared length of the second step.
+    """
+
+    update: Update
+    point: Tree
+    plain: Tree
+    count: Array
+    early: Array
+    goes_on: Array
+
+
+class Sparse(Algorithm):
+    """Update q for the plausible components only. A step is one full pass, then up to 16 sparse ones.
+
+    The rows are sorted by their most probable component, so a group of neighbours finds the same few plausible, and
+    a sparse pass multiplies by just those. The rest of q stays as the full pass left it, so the maxima are those of
+    plain EM. In `passes`, a sparse pass counts as the share of the components that it visits.
+
+    Attributes:
+        top: How many components are plausible for a row. A group takes twice as many, as its rows differ.
     """
 
     top: int = static()
@@ -61,26 +79,33 @@ class Sparse(Algorithm):
     def step(self, model: Any, state: State, rows: Any) -> State:
         start, order, m = state.params, state.memory.order, min(2 * self.top, model.k)
         data = jax.tree.map(lambda leaf: leaf[order], rows.data())
-        most = min(max(rows.size // model.k, 64), tile_size(model.width(data)))
+        most = min(GROUPS * max(rows.size // (2 * model.k), 32), tile_size(model.width(data)))
         tiled = model.prepare(data, rows.dtype, rows.axis_name, most).replace(few=rows.few)
         lists = full_pass(model, start, tiled, m)
 
-        def refine(carry: tuple[Update, Tree, Array, Array, Array]) -> tuple[Update, Tree, Array, Array, Array]:
-            last, plain, count, first, _ = carry
-            update = model.maximize(start, sparse_pass(model, last.params, tiled, start, lists))
-            length = model.squared_length(start, subtract(update.params, last.params), update.shares)
-            plain, first = select(count == 0, (update.params, length), (plain, first))
-            return update, plain, count + 1, first, (length * _SHRINKAGE > first) & ~update.rough
+        def refine(run: _Refinement) -> _Refinement:
+            update = model.maximize(start, sparse_pass(model, run.point, tiled, start, lists))
+            length = model.squared_length(start, subtract(update.params, run.update.params), update.shares)
+            stride = jnp.where(run.count <= 1, 1, _STRIDE).astype(rows.dtype)
+            point = jax.tree.map(lambda old, new: old + stride * (new - old), run.point, update.params)
+            plain, early = (
+                select(run.count == 0, update.params, run.plain),
+                jnp.where(run.count <= 1, length, run.early),
+            )
+            return _Refinement(
+                update, point, plain, run.count + 1, early, (length * _SHRINKAGE > early) & ~update.rough
+            )
 
         zero = jnp.zeros((), rows.dtype)
         blank = zeros_like(jax.eval_shape(model.maximize, start, lists.frozen)).replace(params=start)
-        carry = (blank, start, zero, zero, jnp.array(True))
-        length = min(2 * model.k // m, _MOST_PASSES)
-        update, plain, count, _, _ = lax.fori_loop(0, length, lambda _, carry: when(carry[-1], refine, carry), carry)
+        run = _Refinement(blank, start, start, zero, zero, jnp.array(True))
+        most = min(4 * model.k // m, _MOST_PASSES)
+        run = lax.fori_loop(0, most, lambda _, run: when(run.goes_on, refine, run), run)
+        update, count = run.update, run.count
 
         order = lax.sort_key_val(lists.best.reshape(-1)[: rows.size], order)[1]
-        new = after_em_steps(model, state, update, count, passes=1 + count * m / model.k)
-        # A family with hidden variables of its own infers them only in a full pass, and then F can rise.
+        new = after_em_steps(model, state, update, rows, count, passes=1 + count * m / model.k)
+        # A stride can overshoot, and a family's own hidden variables lag. If F rose, the plain step takes over.
         undone = state.replace(params=state.memory.plain, passes=new.passes)
         rose = (update.energy > state.energy + state.noise + update.noise) & ~jnp.any(state.floored > 0)
-        return select(rose, undone, new.replace(memory=_Memory(order, plain)))
+        return select(rose, undone, new.replace(memory=_Memory(order, run.plain)))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.algorithms.base import State
-from jaxem.algorithms.reassigned import Explorer, update_with
+from jaxem.algorithms.reassigned import Explorer
 from jaxem.core.assign import softmax
 from jaxem.core.control import is_concrete
 from jaxem.core.entry import as_key
@@ -55,9 +55,10 @@ class Stochastic(Explorer):
             q = posterior + (drawn.astype(logits.dtype) - posterior) * lax.rsqrt(jnp.maximum(tile.weights, 1))
             return q * tile.weights, log_prob
 
-        update = update_with(draw, model, params, rows)
+        update = model.update(params, rows, draw)
         # A component that a draw leaves with a handful of rows would collapse for good, so that draw is void.
         least = model.family.min_rows(jax.eval_shape(model.units, rows).x)
-        shrunk = update.shares < 0.99 * jnp.exp(model.log_shares(params))
-        starved = jnp.any(shrunk & (update.shares * rows.observations < least) & model.active)
+        shares = update.shares[: model.k]
+        shrunk = shares < 0.99 * jnp.exp(model.log_shares(params))
+        starved = jnp.any(shrunk & (shares * rows.observations < least) & model.active[: model.k])
         return update.replace(params=select(starved, params, update.params))
