@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar
 
@@ -92,7 +93,7 @@ class Family(Node, abc.ABC):
 
     def width(self, x: Tree, k: int) -> int:
         """Roughly how many numbers the fastest kernel holds for each row. It sets the size of the tiles."""
-        return k + sum(leaf[0].size for leaf in jax.tree.leaves(x))
+        return k + sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(x))
 
     # Observations.
 
