@@ -7,23 +7,19 @@ import numpy as np
 import jaxem
 from benchmarks.timing import table, warm
 
-CASES = [  # rows, columns, k, covariance, the spread of the centres, whether the fit makes its own start
-    (2_000, 2, 3, "full", 1.5, False),
-    (100_000, 8, 8, "full", 1.0, False),
-    (100_000, 16, 16, "diag", 2.0, True),
-]
+CASES = [(2_000, 2, 3, "full", 1.5), (100_000, 8, 8, "diag", 1.0)]  # rows, columns, k, covariance, spread of centres
 
 
 def costs():
-    for n, d, k, structure, spread, searches in CASES:
+    for n, d, k, structure, spread in CASES:
         rng, model = np.random.default_rng(0), jaxem.Mixture(jaxem.Gaussian(structure), k)
         centres = spread * rng.normal(size=(k, d))
         x = jnp.asarray(centres[rng.integers(k, size=n)] + rng.normal(size=(n, d)), jnp.float32)
         components = {"mean": centres + 0.5 * rng.normal(size=(k, d)), "covariance": np.eye(d)}
-        start = None if searches else model.params(weights=np.full(k, 1 / k), components=components)
+        start = model.params(weights=np.full(k, 1 / k), components=components)
 
         def loss(x, tol, model=model, start=start):
-            result = jaxem.fit(model, x, key=jax.random.key(0), init=start, tol=tol)
+            result = jaxem.fit(model, x, init=start, tol=tol)
             return result.params.components.mean[0, 0], result.num_passes
 
         tol = 0.003 / n
@@ -34,13 +30,13 @@ def costs():
         # The tolerance is traced, so this one program and its buffers serve any number of steps.
         memory = [f.memory_analysis().temp_size_in_bytes / 1e6 for f in (plain, both)]
         error = abs(np.asarray(slope, float)[:, 0].sum() - 1)
-        name = f"{n:,} × {d}, {k} {structure}, {'default search' if searches else 'given start'}"
+        name = f"{n:,} × {d}, {k} {structure}"
         yield name, int(passes), 1e3 * fit, 1e3 * gradient, gradient / fit, *memory, error
 
 
 if __name__ == "__main__":
     table(
-        "A fit, and the same fit with the gradient of a mean with respect to all the data",
+        "A fit from a given start, and the same fit with the gradient of a mean with respect to all the data",
         [
             "Problem",
             "Passes",

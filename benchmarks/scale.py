@@ -4,8 +4,8 @@ It writes a temporary file of 32 bytes a row, in the folder that TMPDIR names, a
 """
 
 import argparse
+import contextlib
 import multiprocessing
-import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -51,12 +51,15 @@ def streamed(path, n, structure, steps):
 
     def batches():
         began.append(time.perf_counter())
+        if len(began) == steps + 2:
+            raise InterruptedError  # the last pass, for the log-likelihood, is not timed
         return from_disk(path, n)
 
-    jaxem.fit_stream(model, from_disk(path, PIECE), init=start, algorithm=jaxem.EM(), tol=0, max_steps=2)  # compiles
-    jaxem.fit_stream(model, batches, init=start, algorithm=jaxem.EM(), tol=0, max_steps=steps)
-    # The first reading checks the data, and the last gives the log-likelihood.
-    return np.median(np.diff(began[1:])), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    jaxem.fit_stream(model, from_disk(path, PIECE), init=start, algorithm=jaxem.EM(), tol=0, max_steps=1)  # compiles
+    with contextlib.suppress(InterruptedError):
+        jaxem.fit_stream(model, batches, init=start, algorithm=jaxem.EM(), tol=0, max_steps=steps)
+    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])  # in kB, mapped files included
+    return np.median(np.diff(began[1:])), peak / 1e6  # the first pass checks the data
 
 
 def speeds(path, n):
@@ -76,7 +79,7 @@ def speeds(path, n):
 def accuracy(path, n):
     model = problem("diag")[0]
     near = jaxem.fit(model, piece(), init=problem("diag")[1], tol=1e-7).params
-    result = jaxem.fit_stream(model, from_disk(path, n), init=near, algorithm=jaxem.EM())
+    result = jaxem.fit_stream(model, from_disk(path, n), init=near)
     with jax.enable_x64(True):
         exact = jaxem.fit(model, piece().astype(float), init=near, tol=1e-15)
         total = float(exact.log_likelihood) * (n // PIECE)

@@ -84,6 +84,51 @@ def test_unrolled_matches_finite_differences_of_the_steps_taken(overlapping, rng
     assert_allclose(np.vdot(gradient, direction), difference(plain, overlapping, direction, 1e-6), rtol=1e-5)
 
 
+def test_a_prior_matches_finite_differences(overlapping, x64):
+    def outputs(strengths):
+        family = jaxem.Gaussian(prior=jaxem.priors.NormalInverseWishart(1.0, strengths[0], 4.0, 1.0))
+        model = jaxem.Mixture(family, 2, prior=jaxem.priors.Dirichlet(strengths[1]))
+        result = jaxem.fit(model, overlapping, init=start_at(), tol=1e-20)
+        return jnp.stack([summary(result), result.log_likelihood])
+
+    point, direction = np.array([20.0, 30.0]), np.array([1.0, -2.0])
+    assert_allclose(jax.jvp(outputs, (point,), (direction,))[1], difference(outputs, point, direction, 0.01), rtol=1e-4)
+
+
+def test_a_custom_model_in_its_own_units_and_what_it_closes_over(rng):
+    scale = 1e4
+    x = np.float32(scale * (rng.normal(size=40) + 1))
+
+    def estimates(pull):
+        """A normal sample with 400 more rows wholly hidden, and a prior that pulls the mean to 0."""
+
+        def m_step(params, x, q):
+            mean = (x.sum() + 400 * q[0]) / (440 + pull)
+            return mean, (jnp.sum((x - mean) ** 2) + 400 * (q[1] + (q[0] - mean) ** 2) + pull * mean**2) / 440
+
+        def log_likelihood(params, x):
+            return -20 * jnp.log(params[1]) - (jnp.sum((x - params[0]) ** 2) + pull * params[0] ** 2) / (2 * params[1])
+
+        model = jaxem.CustomModel(lambda params, x: params, m_step, log_likelihood)
+        mean, variance = jaxem.fit(model, x, init=(0.0, scale**2), tol=1e-7).params
+        return jnp.stack([mean / scale, variance / scale**2])
+
+    mean = x.sum() / scale / 45
+    assert_allclose(jax.jacfwd(estimates)(5.0), [-mean / 45, mean**2 / 40], rtol=5e-3)
+
+
+def test_an_iterative_family_is_differentiated_through_its_score(rng):
+    def gumbel(theta, row):
+        z = (row[0] - theta["place"]) * jnp.exp(-theta["log_scale"])
+        return -z - jnp.exp(-z) - theta["log_scale"]
+
+    model = jaxem.Mixture(jaxem.CustomFamily(gumbel, lambda key, x: {"place": x.mean(), "log_scale": x.std()}), 2)
+    x = np.float32(1000 * np.r_[rng.gumbel(0, 1, 200), rng.gumbel(5, 1, 200)])
+    start = model.params(weights=[0.5, 0.5], components={"place": [0.0, 5000], "log_scale": [7.0, 7]})
+    gradient = jax.grad(lambda x: jaxem.fit(model, x, init=start).params.components["place"][1])(x)
+    assert_allclose(gradient.sum(), 1, atol=0.01)
+
+
 def test_hard_em_gives_each_mean_to_its_own_rows(blobs):
     x, start = blobs[:400], start_at()
     start = start.replace(components=start.components.replace(mean=jnp.array([[-6.0, 1], [5, 2]])))

@@ -48,12 +48,12 @@ def over_rows(function: Callable[..., T], layout: Layout | None, model: Model, d
     """
     if layout is None:
         return function(model, data, *args, None)
-    n = len(jax.tree.leaves(data.x)[0])
+    first = jax.tree.leaves(data.x)[0].shape[:1]
     # A model may read the first axis as something else, such as the time steps of one sequence.
-    if not isinstance(model, ComponentModel) or n != num_rows(jax.eval_shape(lambda: _observe(model, data))):
+    if not isinstance(model, ComponentModel) or first != (num_rows(jax.eval_shape(lambda: _observe(model, data))),):
         layout = layout._replace(axes=())
     leaves, structure = jax.tree.flatten(args, is_leaf=lambda node: isinstance(node, Params))
-    by_row, common = part(leaves, lambda leaf: not isinstance(leaf, Params) and leaf.shape[:1] == (n,))
+    by_row, common = part(leaves, lambda leaf: not isinstance(leaf, Params) and leaf.shape[:1] == first)
 
     def local(split: Tree, shared: Tree, axis_name: Any) -> T:
         return function(shared[0], split[0], *jax.tree.unflatten(structure, join(split[1], shared[1])), axis_name)

@@ -11,6 +11,8 @@ from jax import Array
 
 from jaxem.algorithms.base import Algorithm
 from jaxem.algorithms.em import EM
+from jaxem.algorithms.gradient import Gradient
+from jaxem.algorithms.quasi_newton import QuasiNewton
 from jaxem.algorithms.squarem import Squarem
 from jaxem.core.control import compiled, is_concrete
 from jaxem.core.data import Data
@@ -149,6 +151,8 @@ def make_plan(
 
 def _check_axes(model: Model, plan: Plan, data: Data, shared: Tree, axis_name: Any) -> None:
     """Inside a user's `shard_map`, only the rows may differ between devices, and only along `axis_name`."""
+    if not isinstance(model, ComponentModel):
+        return  # its own functions may sum over the devices
     named = set(axis_name if isinstance(axis_name, tuple) else [axis_name])
     if stray := (varying_axes(data) - named) | varying_axes(shared):
         raise ValueError(
@@ -156,12 +160,9 @@ def _check_axes(model: Model, plan: Plan, data: Data, shared: Tree, axis_name: A
             "axis_name= and give all devices the same key and start. For a fit on each device, use jax.vmap on "
             "sharded arguments, or give shard_map check_vma=False."
         )
-    if axis_name is None:
-        return
-    if not isinstance(model, ComponentModel):
-        raise ValueError(f"The M-step of a {type(model).__name__} does not add over shards, so axis_name cannot serve.")
-    if not varying_axes(data) and (not model.exact or hasattr(plan.algorithm, "optimizer")):
-        raise ValueError("This M-step takes gradients, which add over shards only in a shard_map with check_vma=True.")
+    takes_gradients = not model.exact or isinstance(plan.algorithm, Gradient | QuasiNewton)
+    if axis_name is not None and takes_gradients and not varying_axes(data):
+        raise ValueError("This fit takes gradients, which add over shards only in a shard_map with check_vma=True.")
 
 
 @compiled("options", "layout")

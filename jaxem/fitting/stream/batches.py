@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from jaxem.core.data import Data, as_data, num_rows
 from jaxem.core.latent import ComponentModel, RowwiseModel
@@ -41,10 +42,13 @@ def _slices(model: ComponentModel, data: Data) -> Iterator[Data]:
 def release(batch: Any) -> None:
     """Unmap what was read of a batch's files, so that a file larger than memory does not fill this process's."""
     for leaf in jax.tree.leaves(batch, is_leaf=lambda node: isinstance(node, list)):
-        if isinstance(leaf, np.memmap) and leaf.mode == "r" and hasattr(mmap, "MADV_DONTNEED"):
-            while isinstance(leaf, np.ndarray):
-                leaf = leaf.base
-            leaf.madvise(mmap.MADV_DONTNEED)
+        if isinstance(leaf, np.memmap) and leaf.mode == "r" and leaf.size and hasattr(mmap, "MADV_DONTNEED"):
+            (low, high), mapping = byte_bounds(leaf), leaf
+            while isinstance(mapping, np.ndarray):
+                mapping = mapping.base
+            origin = byte_bounds(np.frombuffer(mapping, np.uint8))[0]
+            first = (low - origin) // mmap.PAGESIZE * mmap.PAGESIZE
+            mapping.madvise(mmap.MADV_DONTNEED, first, high - origin - first)
 
 
 class Reader:

@@ -1,6 +1,7 @@
 """Batches of any sizes, regrouped into blocks of one size so that a pass is compiled once."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,7 +31,7 @@ class Block:
     """
 
     def __init__(self, like: Data, size: int) -> None:
-        self.data = jax.tree.map(lambda leaf: np.empty((size, *leaf.shape[1:]), leaf.dtype), like)
+        self.data = jax.tree.map(lambda leaf: _aligned((size, *leaf.shape[1:]), leaf.dtype), like)
         self.size, self.filled = size, 0
         self.origins: list[tuple[int, int, int]] = []
 
@@ -98,7 +99,7 @@ class Stream:
     def read(self) -> Iterator[tuple[Block, Rows]]:
         """One pass.
 
-        JAX runs what the caller starts on a block while the next one loads. Waiting for each block's check keeps
+        JAX runs what the caller starts on a block while the next one loads. Waiting for each block's rows keeps
         the loading from running further ahead.
         """
         blocks, self._begun = self._begun or self._blocks(), None
@@ -110,6 +111,8 @@ class Stream:
         self.passes += 1
 
     def _prepare(self, block: Block) -> Rows:
+        if self.passes > 0 and block.data.weights.ndim == 1 and np.all(block.data.weights == 1):
+            return jax.block_until_ready(_prepare_trusted(self.model, block.data.replace(weights=None), self.dtype))
         rows = _prepare(self.model, block.data, self.dtype)
         if not rows.valid and (fault := first_fault(self.model, block.data)):
             raise ValueError(f"{block.name_row(fault[0])} {fault[1]}.")
@@ -164,6 +167,13 @@ class Stream:
         return -(-size // self.multiple) * self.multiple
 
 
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that starts on a multiple of 64 bytes, so that a CPU device can use it without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
 def _block_size(batch: Data) -> int:
     """Enough rows that starting a block's work costs little beside doing it."""
     cells, rows = (2**21, 2**18) if jax.default_backend() == "cpu" else (2**25, 2**22)
@@ -173,3 +183,9 @@ def _block_size(batch: Data) -> int:
 @compiled("dtype")
 def _prepare(model: ComponentModel, data: Data, dtype: Any) -> Rows:
     return model.prepare(data, dtype)
+
+
+@compiled("dtype")
+def _prepare_trusted(model: ComponentModel, data: Data, dtype: Any) -> Rows:
+    """For rows that an earlier pass has checked: the checks drop out of the compiled code."""
+    return model.prepare(data, dtype).replace(valid=jnp.array(True))
