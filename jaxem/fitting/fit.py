@@ -12,7 +12,6 @@ from jax import Array
 from jaxem.algorithms.base import Algorithm
 from jaxem.algorithms.em import EM
 from jaxem.algorithms.gradient import Gradient
-from jaxem.algorithms.quasi_newton import QuasiNewton
 from jaxem.algorithms.squarem import Squarem
 from jaxem.core.control import compiled, is_concrete
 from jaxem.core.data import Data
@@ -160,7 +159,7 @@ def _check_axes(model: Model, plan: Plan, data: Data, shared: Tree, axis_name: A
             "axis_name= and give all devices the same key and start. For a fit on each device, use jax.vmap on "
             "sharded arguments, or give shard_map check_vma=False."
         )
-    takes_gradients = not model.exact or isinstance(plan.algorithm, Gradient | QuasiNewton)
+    takes_gradients = not model.exact or isinstance(plan.algorithm, Gradient)
     if axis_name is not None and takes_gradients and not varying_axes(data):
         raise ValueError("This fit takes gradients, which add over shards only in a shard_map with check_vma=True.")
 

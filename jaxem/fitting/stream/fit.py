@@ -11,6 +11,7 @@ from jax import Array
 from jaxem.algorithms.base import Algorithm
 from jaxem.algorithms.em import EM
 from jaxem.algorithms.online import Online
+from jaxem.algorithms.quasi_newton import QuasiNewton
 from jaxem.algorithms.squarem import Squarem
 from jaxem.core.control import compiled, is_concrete
 from jaxem.core.data import Data
@@ -55,7 +56,7 @@ def fit_stream(
     Args:
         batches: A function that returns a fresh iterator of batches, each of any size and of any kind that `fit`
             takes. Or a list of batches; or an array or `Data` to read in slices, such as a memory map.
-        algorithm: `Squarem()`, `EM()` or `Online(batch_size)`. `Online` with `max_steps=1` starts from the first
+        algorithm: `Squarem()`, `QuasiNewton()`, `EM()` or `Online(batch_size)`. `Online` with `max_steps=1` starts from the first
             block and fits in a single pass. It also takes an iterator that can be read only once; the
             log-likelihood, which needs another pass, is then NaN.
         checkpoint: A file to rewrite after each step. If it exists, the fit goes on from it.
@@ -104,8 +105,8 @@ def _check(model: Any, batches: Any, plan: Plan, arguments: Tree, checkpoint: An
             "fit_stream needs a Mixture or HMM whose M-step takes only summed statistics. An iterative or custom "
             "M-step rereads the data: fit it in memory, on a sample or on sharded rows."
         )
-    if not isinstance(plan.algorithm, EM | Squarem | Online):
-        raise ValueError(f"fit_stream runs Squarem(), EM() or Online(...), not {type(plan.algorithm).__name__}.")
+    if not isinstance(plan.algorithm, EM | Squarem | QuasiNewton | Online):
+        raise ValueError(f"fit_stream runs Squarem, QuasiNewton, EM or Online, not {type(plan.algorithm).__name__}.")
     if not is_concrete((model, plan, arguments, jnp.zeros(()))):
         raise ValueError("fit_stream reads its batches in Python, so it cannot run under jit, vmap or grad.")
     once = isinstance(plan.algorithm, Online) and plan.max_steps == 1
