@@ -75,3 +75,15 @@ def test_a_gate_on_far_off_inputs_has_the_errors_of_logistic_regression(rng):
     assert_allclose(np.c_[errors["intercept"], errors["coefficients"]], [[0, 0], np.diag(inverse) ** 0.5], rtol=0.01)
     alike = model.params(gate=gate, components={"rate": np.ones((2, 2))})
     assert_allclose(jaxem.condition(model, alike, 4, [0], gate=year[0])[1].weights[1], p[0], rtol=1e-3)
+
+
+def test_unlike_components(key, rng):
+    x = np.r_[rng.exponential(2, 280), rng.normal(60, 1, 120)]
+    model = jaxem.Mixture([jaxem.Exponential(missing=True), jaxem.Gaussian(missing=True)])
+    params = model.params(weights=[0.7, 0.3], components=[{"rate": [0.5]}, {"mean": [60.0], "covariance": [[1.0]]}])
+    assert_allclose(jaxem.impute(model, params, [np.nan, 3.0]), [19.4, 3], rtol=1e-5)
+    names = [(row["component"], row["name"]) for row in jaxem.summary(model, params, x, method=None).estimates]
+    assert names == [(0, "weights"), (0, "rate[0]"), (1, "weights"), (1, "mean[0]"), (1, "covariance[0, 0]")]
+    x[::2] = np.nan
+    replicates = jaxem.bootstrap(model, params, x, 100, key=key, method="parametric")
+    assert_allclose(replicates.components[1].mean.std(), 60**-0.5, rtol=0.2)

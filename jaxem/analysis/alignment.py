@@ -94,7 +94,7 @@ def _probes(params: Tree) -> Tree:
     """
     leaves, structure = jax.tree.flatten(params)
     sizes = [math.prod(leaf.shape[1:]) for leaf in leaves]
-    signs = np.ones((1, 1))
+    signs: np.ndarray = np.ones((1, 1))
     while len(signs) < min(sum(sizes), _PROBES):
         signs = np.kron([[1, 1], [1, -1]], signs)
     parts = np.split(signs[:, np.arange(sum(sizes)) % len(signs)], np.cumsum(sizes)[:-1], 1)

@@ -6,9 +6,10 @@ from typing import Any
 
 from jaxem.core.data import Data
 from jaxem.core.latent import ComponentModel
-from jaxem.core.pytree import Node, static
+from jaxem.core.pytree import Node, Tree, static
 from jaxem.fitting.fit import fit, make_plan
 from jaxem.fitting.result import Result
+from jaxem.models.unlike import Views
 
 _TRACED = ("algorithm", "tol", "max_steps")
 
@@ -29,6 +30,11 @@ def one_of(value: Any, choices: Sequence[str], name: str) -> str:
     return str(value).lower()
 
 
+def as_given(x: Tree) -> Tree:
+    """Observations that a model has seen, in a form that it reads. Unlike components keep a copy for each family."""
+    return x.raw if isinstance(x, Views) else x
+
+
 class FitOptions(Node):
     """A user's options for `fit`, as a pytree that can enter compiled code."""
 
@@ -45,7 +51,8 @@ class FitOptions(Node):
         if not isinstance(options.get("init"), str | None):
             raise ValueError(f"{caller} fits several models, so init must name a starting method, not hold parameters.")
         traced = {name: options.get(name) for name in _TRACED}
-        make_plan(**traced, stop="gain", history=0, record=None)  # once traced, a bad number would pass
+        # Once traced, a bad number would pass.
+        make_plan(traced["algorithm"], traced["tol"], traced["max_steps"], "gain", 0, None)
         return cls(traced, tuple(sorted((name, value) for name, value in options.items() if name not in _TRACED)))
 
     def fit(self, model: ComponentModel, data: Data, **more: Any) -> Result:

@@ -1,7 +1,8 @@
 """Fitting many models with few compilations.
 
 Mixtures that differ only in k are padded to the largest with inactive components, and share one compiled fit.
-So do those that differ in the structure of their covariances. Each such group compiles in another thread, while the next is traced and the last one runs.
+So do those that differ in the structure of their covariances. Each such group compiles in another thread,
+while the next is traced and the last one runs.
 """
 
 import collections
@@ -114,7 +115,7 @@ def _pad(group: list[_Candidate]) -> list[_Candidate]:
 
 
 def _merge(groups: list[list[_Candidate]]) -> list[list[_Candidate]]:
-    """Groups that differ only in the structure of their covariances, made into one. The slowest to compile come first."""
+    """Groups that differ only in their covariance structure, made into one. The slowest to compile come first."""
     related: dict[Hashable, list[list[_Candidate]]] = {}
     for number, group in enumerate(groups):
         model, x = group[0].stand_in, _unit_shapes(group[0])

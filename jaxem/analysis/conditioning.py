@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.analysis.arguments import require_components
+from jaxem.analysis.arguments import as_given, require_components
 from jaxem.core.control import compiled
 from jaxem.core.data import Data, as_arrays
 from jaxem.core.entry import call
@@ -16,7 +16,6 @@ from jaxem.core.latent import ComponentModel, RowwiseModel
 from jaxem.core.pytree import Tree, cast, float_type
 from jaxem.core.rows import Rows, Tile
 from jaxem.models.mixture import Mixture
-from jaxem.models.unlike import Views
 from jaxem.models.weights import LEAST_SHARE, WeightParams, logits_of
 from jaxem.steps import e_step
 
@@ -115,7 +114,7 @@ def _impute(model: ComponentModel, params: Tree, rows: Rows, original: Tree) -> 
         return jnp.where(jnp.isnan(old), new, old.astype(new.dtype))
 
     filled = rows.given(model.posterior(params, rows)).map(fill)
-    return jax.tree.map(merge, filled.raw if isinstance(filled, Views) else filled, original)
+    return jax.tree.map(merge, as_given(filled), original)
 
 
 def _expected(model: ComponentModel, params: Tree, x: Tree, q: Array) -> Tree:

@@ -12,6 +12,7 @@ from jaxem.core.latent import ComponentModel
 from jaxem.families.frame import FrameFamily
 
 _SYMMETRIC = ("covariance", "scale")
+_LEADING = {jax.tree_util.DictKey("mean"), jax.tree_util.DictKey("intercept")}
 
 
 class Entry(NamedTuple):
@@ -32,8 +33,8 @@ def entries(model: ComponentModel, values: Values, errors: Values, data: Data) -
     """The values by component, without the mirrored half of a matrix, its structural zeros, or padding."""
     found: list[Entry] = []
     for top in sorted(values, key=lambda top: top == "components"):
-        leaves = jax.tree.leaves_with_path(values[top])
-        for (path, value), error in zip(leaves, jax.tree.leaves(errors[top]), strict=True):
+        leaves = zip(jax.tree.leaves_with_path(values[top]), jax.tree.leaves(errors[top]), strict=True)
+        for (path, value), error in sorted(leaves, key=lambda leaf: not _LEADING & set(leaf[0][0])):
             keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
             if top != "components":
                 by_group = (top, *keys) == ("gate", "weights")

@@ -134,7 +134,7 @@ def _delta_method(jacobian: Array, curvature: _Curvature, on_floor: Array, count
     solved = along * jnp.where(flat, 0, 1 / bends)
     variance = jnp.sum(solved * (solved @ scatter if sandwich else along), 1)
     alone = jnp.sum(jnp.where(saturated & ~held, jacobian * unit, 0) ** 2, 1)
-    undetermined = jnp.sum(flat * along**2, 1) > 0.01 * (jnp.sum(along**2, 1) + alone)
+    undetermined = jnp.sum(flat * along**2, 1) > 1e-3 * jnp.sum(along**2, 1) + 0.01 * alone
     return jnp.where(undetermined, jnp.nan, largest * jnp.sqrt(jnp.maximum(variance, 0) + curvature.power * alone))
 
 

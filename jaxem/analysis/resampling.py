@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxem.analysis.arguments import as_given
 from jaxem.core.control import is_concrete
 from jaxem.core.data import Data, num_rows
 from jaxem.core.entry import enter
@@ -62,7 +63,8 @@ def resample_rows(data: Data, key: Array) -> Data:
 def in_rows(model: ComponentModel, params: Tree, data: Any) -> Data:
     """The data in their standard shape, where a row is what a weight applies to: for an HMM, a whole sequence."""
     data = jax.tree.map(jnp.asarray, model.read(data))
-    return model.observe(data, float_type(params, data.x))
+    data = model.observe(data, float_type(params, data.x))
+    return data.replace(x=as_given(data.x))
 
 
 def one_row_each(data: Data) -> Data:
@@ -83,11 +85,11 @@ def simulate(model: ComponentModel, params: Tree, data: Data, key: Array) -> Dat
     params, rows = enter(model, params, data)
     like = rows.data()
     x, z = model.sample(params, rows.size, key, model.given(like))
-    x = model.observe(like.replace(x=x), rows.dtype).x
-    if not same_structure(x, like.x):
+    x = as_given(model.observe(like.replace(x=x), rows.dtype).x)
+    if not same_structure(x, data.x):
         raise ValueError(f"{type(model.family).__name__} does not draw observations of the form that it reads.")
-    x = jax.tree.map(lambda new, old: jnp.where(jnp.isnan(old), old, new), x, like.x)
+    x = jax.tree.map(lambda new, old: jnp.where(jnp.isnan(old), old, new), x, as_given(like.x))
     if data.labels is not None and data.labels.shape != z.shape:
         raise ValueError("The model does not say how soft labels arise, so data that have them cannot be simulated.")
     labels = None if data.labels is None else jnp.where(data.labels >= 0, z, -1)
-    return like.replace(x=x, weights=data.weights, labels=labels)
+    return data.replace(x=x, labels=labels)

@@ -49,7 +49,8 @@ def _text(name: str, value: Any) -> str:
         return "" if value is None else printable(str(value))
     if math.isnan(value):
         return "nan"
-    return f"{value:.2f}" if name in _TWO_DECIMALS else f"{value:.3g}" if name == "error" else f"{value:.6g}"
+    value = float(f"{value:.3g}") if name == "error" else value
+    return f"{value:.2f}" if name in _TWO_DECIMALS else f"{value:.6g}"
 
 
 def printable(text: str) -> str:
