@@ -54,7 +54,8 @@ def density(
     grid = np.r_[np.linspace(low - margin, high + margin, _GRID), np.quantile(values, np.linspace(0, 1, _GRID))]
     grid = np.sort(grid).astype(values.dtype)
     parts = _weighted_densities(model, params, series, grid)
-    discrete = np.all(values % 1 == 0) and not parts[grid % 1 != 0].any()
+    between = parts[grid % 1 != 0]
+    discrete = np.all(values % 1 == 0) and between.size and not between.any()
     if discrete:
         grid = np.clip(np.round(grid), low, high)
         parts = _weighted_densities(model, params, series, grid)
@@ -65,7 +66,8 @@ def density(
         bins = int(np.clip(1.5 * len(values) ** 0.5, 10, _MOST_BARS))
 
     ax = axes_or_new(ax)
-    heights = ax.hist(values.astype(float), bins, weights=weights, density=True, color="0.85", edgecolor="white")[0]
+    bars: dict[str, Any] = {"color": "0.82", "edgecolor": "white", "linewidth": 0.3}
+    heights = ax.hist(values.astype(float), bins, weights=weights, density=True, **bars)[0]
     grid, first = np.unique(grid, return_index=True)
     style: dict[str, Any] = {"marker": "o", "markersize": 4} if discrete and len(grid) <= _MOST_BARS else {}
     ax.plot(grid, parts[first].sum(1), color="black", linewidth=2, linestyle="" if series.levels else "-", **style)
