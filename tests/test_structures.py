@@ -199,6 +199,13 @@ def test_thin_rotated_clusters_survive_float32(rng):
     assert_allclose(lengths, [[1e3, 0.1]] * 2, rtol=0.15)
 
 
+def test_a_column_too_small_to_square_is_a_fault():
+    faults = jax.jit(jaxem.Gaussian().faults)(np.array([[0, 1e-25, 0], [0, 1, 1e-25], [0, 1, -1e-25]]))
+    assert {cause[:14]: mask.tolist() for cause, mask in faults.items() if mask.any()} == {
+        "is in a column": [False, True, True]
+    }
+
+
 def test_the_prior_for_data_is_fraley_and_rafterys():
     prior = NormalInverseWishart.for_data(X.astype(np.float32), K)
     assert_allclose(prior.mean, X.mean(0), rtol=1e-5)

@@ -23,9 +23,9 @@ from jaxem.families.gaussian_params import GaussianParams
 from jaxem.families.gaussian_values import (
     column_moments,
     least_variance,
+    out_of_range,
     place_row,
     split_columns,
-    too_large,
 )
 
 
@@ -70,7 +70,7 @@ class FactorAnalyzer(Family):
         return k * (2 * x.shape[1] + (4 * (self.rank + 1) ** 2 if self.missing else 2 * self.rank))
 
     def faults(self, x: Array) -> Faults:
-        return super().faults(x) | too_large(x)
+        return super().faults(x) | out_of_range(x)
 
     def sample(self, params: FactorParams, z: Array, key: Array, given: None) -> Array:
         d = params.mean.shape[1]

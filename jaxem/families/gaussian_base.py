@@ -16,13 +16,12 @@ from jaxem.families.gaussian_estimate import estimate, estimate_about, hold
 from jaxem.families.gaussian_kernels import CentredKernel, ExpandedKernel
 from jaxem.families.gaussian_linalg import triangular
 from jaxem.families.gaussian_missing import (
-    MOST_TABULATED,
     Conditioned,
     MissingKernel,
-    TabulatedKernel,
     conditional_means,
 )
 from jaxem.families.gaussian_params import GaussianParams
+from jaxem.families.gaussian_patterns import MOST_COLUMNS, PatternKernel
 from jaxem.families.gaussian_structures import ONE_COLUMN, NormalParams, Structure, standard_name
 from jaxem.families.gaussian_values import (
     check_fixed_matrices,
@@ -31,9 +30,9 @@ from jaxem.families.gaussian_values import (
     from_matrices,
     least_variance,
     nothing_held,
+    out_of_range,
     place_row,
     split_columns,
-    too_large,
 )
 from jaxem.priors.normal import NormalInverseWishart
 
@@ -76,12 +75,14 @@ class Elliptical(Family):
         return MissingKernel(complete) if self.missing else complete
 
     def fast_kernel(self, params: Tree, log_weights: Array, precise: bool) -> tuple[Kernel, Array] | None:
+        kernel: ExpandedKernel | PatternKernel
         if not self.missing:
             kernel = ExpandedKernel.of(params.plain, log_weights)
-            return kernel, kernel.is_accurate(precise)
-        if self.has_slopes and params.mean.shape[1] <= MOST_TABULATED:
-            return TabulatedKernel.of(_centred(params.plain)), jnp.array(True)
-        return None
+        elif self.has_slopes and params.mean.shape[1] <= MOST_COLUMNS:
+            kernel = PatternKernel.of(_centred(params.plain), log_weights)
+        else:
+            return None
+        return kernel, kernel.is_accurate(precise)
 
     def maximize(self, about: Tree, stats: Stats) -> Estimate:
         if self.prior is not None:
@@ -101,13 +102,13 @@ class Elliptical(Family):
     def width(self, x: Tree, k: int) -> int:
         d = x.shape[1]
         if self.missing:
-            return k * d * (d if self.has_slopes and d > MOST_TABULATED else 2)
+            return k * d * (d if self.has_slopes and d > MOST_COLUMNS else 2)
         return 2 * k + ((d + 1) * (d + 2) // 2 if self.has_slopes else 2 * d + 1)
 
     # Observations.
 
     def faults(self, x: Tree) -> Faults:
-        return super().faults(x) | too_large(x)
+        return super().faults(x) | out_of_range(x)
 
     def sample(self, params: Tree, z: Array, key: Array, given: Tree) -> Tree:
         return params.mean[z] + normal_offsets(params.plain, z, key)

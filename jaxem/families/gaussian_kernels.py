@@ -10,6 +10,8 @@ Both kernels give the same statistics, of z = whitening · (x − mean) at the a
 Whitened moments keep a thin cluster's short axes, which a raw scatter matrix would round away.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,6 +20,11 @@ from jaxem.core.kernel import Kernel, LinearKernel, Stats
 from jaxem.core.linalg import matmul
 from jaxem.core.pytree import epsilon
 from jaxem.families.gaussian_params import GaussianParams
+
+
+def condition_limit(d: int, dtype: Any, precise: bool) -> float:
+    """How far a fast kernel may magnify rounding."""
+    return 2 * d**0.5 * epsilon(dtype) ** -0.4 / (32 if precise else 1)
 
 
 class CentredKernel(Kernel):
@@ -61,6 +68,7 @@ class ExpandedKernel(LinearKernel):
         centre, unit: (d,). The features are 1, y and the products y_i y_j, for y = (x − centre) / unit.
         whitening, offset: z = whitening · y − offset.
         condition: (k,) the size of the terms that cancel in the expanded square.
+        shares: (k,) the components' weights.
     """
 
     centre: Array
@@ -68,12 +76,13 @@ class ExpandedKernel(LinearKernel):
     whitening: Array
     offset: Array
     condition: Array
+    shares: Array
 
     @classmethod
     def of(cls, params: GaussianParams, log_weights: Array) -> "ExpandedKernel":
         weights = lax.stop_gradient(jnp.exp(log_weights))[:, None]
         centre = lax.stop_gradient(jnp.sum(weights * params.mean, 0) / weights.sum())
-        unit = lax.stop_gradient(params.scale.max(0))
+        unit = lax.stop_gradient(jnp.where(weights > 0, params.scale, 0).max(0))
         mean, variance = (params.mean - centre) / unit, params.variance / unit**2
         if params.slopes is None:
             whitening = params.whitening * unit
@@ -88,13 +97,13 @@ class ExpandedKernel(LinearKernel):
         constant = params.log_normalizer - 0.5 * jnp.sum(offset**2, -1)
         coefficients = jnp.concatenate([constant[:, None], linear, quadratic], 1)
         condition = jnp.where(jnp.isneginf(log_weights), 0, jnp.sum(precision * (mean**2 + variance), -1))
-        return cls(coefficients, centre, unit, whitening, offset, lax.stop_gradient(condition))
+        return cls(coefficients, centre, unit, whitening, offset, lax.stop_gradient(condition), weights[:, 0])
 
     def is_accurate(self, precise: bool) -> Array:
         """Whether the cancellation is harmless: to responsibilities and moments, or even to log densities."""
-        d = len(self.centre)
-        limit = 2 * d**0.5 * epsilon(self.centre) ** -0.4
-        return self.condition.max() <= (limit / 32 if precise else limit)
+        # A small component's error touches only its own rows.
+        condition = self.condition if precise else self.condition * jnp.maximum(jnp.sqrt(self.shares), 0.1)
+        return condition.max() <= condition_limit(len(self.centre), self.centre.dtype, precise)
 
     def view(self, x: Array) -> Array:
         d = len(x)

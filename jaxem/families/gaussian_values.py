@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxem.core.control import compiled, is_concrete
-from jaxem.core.family import any_in_row
+from jaxem.core.family import Faults
 from jaxem.core.linalg import diagonal, ldl, unit_lower
 from jaxem.families.gaussian_params import GaussianParams
 from jaxem.families.gaussian_projection import project
@@ -92,11 +92,15 @@ def column_moments(x: Array, weights: Array, missing: bool) -> tuple[Array, Arra
     return mean, jnp.where(variance > 0, variance, jnp.where(mean == 0, 1, mean**2))
 
 
-def too_large(x: Array) -> dict[str, Array]:
-    """The fault of rows whose squares would overflow."""
-    largest = float(jnp.finfo(x.dtype).max) ** 0.5 / 16
-    mask = any_in_row(lambda cells: jnp.abs(cells) > largest, x)
-    return {f"holds a value too large to square in {x.dtype}. Rescale, or use x64": mask}
+def out_of_range(x: Array) -> Faults:
+    """Rows whose squares would overflow, or that lie in a column whose squares would all underflow."""
+    limits, size = jnp.finfo(x.dtype), jnp.abs(x)
+    largest, least = float(limits.max) ** 0.5 / 16, 64 * float(limits.tiny) ** 0.5
+    faults = {f"holds a value too large to square in {x.dtype}. Rescale, or use x64": jnp.any(size > largest, 1)}
+    if len(x) == 1:  # one row says nothing of its columns' scale
+        return faults
+    faint = jnp.any((size > 0) & ~jnp.any(size >= least, 0), 1)
+    return faults | {f"is in a column whose values are too small to square in {x.dtype}. Rescale, or use x64": faint}
 
 
 def split_columns(columns: tuple[Any, ...], d: int) -> tuple[np.ndarray, np.ndarray]:

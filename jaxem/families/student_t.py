@@ -14,6 +14,7 @@ from jaxem.core.pytree import Node, Params, Tree
 from jaxem.families import student_t_df as tails
 from jaxem.families.gaussian_base import Elliptical, normal_offsets
 from jaxem.families.gaussian_estimate import hold
+from jaxem.families.gaussian_linalg import sum_rows
 from jaxem.families.gaussian_missing import Conditioned
 
 _START_DF = 10.0
@@ -52,11 +53,12 @@ class StudentParams(Params):
 
 
 class _Distances(Node):
-    """The normal kernel's view of a tile, its (k, t) squared distances δ, and log(1 + δ / df)."""
+    """The normal kernel's view of a tile, its (k, t) squared distances δ, log(1 + δ / df) and df / (df + δ)."""
 
     rows: Any
     distance: Array
     stretch: Array
+    shrink: Array
 
 
 class StudentKernel(Kernel):
@@ -83,37 +85,37 @@ class StudentKernel(Kernel):
     def view(self, x: Array) -> _Distances:
         rows = self.normal.view(x)
         distance = jnp.minimum(self.normal.distances(rows), jnp.finfo(x.dtype).max / 1e4)
-        return _Distances(rows, distance, jnp.log1p(distance * self.tail))
+        return _Distances(rows, distance, *tails.stretch_of(self.tail, distance))
 
-    def _cells(self, x: _Distances) -> Array:
+    def _cells(self, rows: Any) -> Array:
         """How many cells each row has."""
-        if isinstance(x.rows, Conditioned):
-            return jnp.sum(~x.rows.hidden, 0, dtype=x.distance.dtype)
-        return self.dimensions
+        return jnp.sum(~rows.hidden, 0, dtype=self.tail.dtype) if isinstance(rows, Conditioned) else self.dimensions
+
+    def _sizes(self, rows: Conditioned) -> Array:
+        """(dimensions, t) one-hot `_cells`."""
+        return (self._cells(rows) == self.dimensions[:, None]).astype(self.tail.dtype)
 
     def log_prob(self, x: _Distances) -> Array:
-        d = self._cells(x)
+        decay = tails.decay(self.tail, self._cells(x.rows), x.stretch)
         if isinstance(x.rows, Conditioned):
-            peak = x.rows.log_normalizer + self.constants @ (d == self.dimensions[:, None]).astype(d.dtype)
-        else:
-            peak = self.log_normalizer[:, None] + self.constants
-        return peak - tails.decay(self.tail, d, x.stretch)
+            return x.rows.log_normalizer + self.constants @ self._sizes(x.rows) - decay
+        return self.log_normalizer[:, None] + self.constants - decay
 
     def sums(self, x: _Distances, q: Array) -> Stats:
-        d = self._cells(x)
-        scaled = q * ((1 + d * self.tail) / (1 + x.distance * self.tail))
+        scaled = q * x.shrink * (1 + self._cells(x.rows) * self.tail)
+        terms = [q, *(q * power for power in tails.powers(self.tail, x.distance, x.stretch, x.shrink))]
         if isinstance(x.rows, Conditioned):
-            normal, counts = self.normal.sums(x.rows, q, scaled), q @ (d[:, None] == self.dimensions).astype(q.dtype)
-        else:
-            normal, counts = self.normal.sums(x.rows, scaled), q.sum(1, keepdims=True)
-        slopes = tails.row_slopes(self.tail, d, x.distance, x.stretch)
-        return {"normal": normal, "counts": counts} | {name: jnp.sum(q * slope, 1) for name, slope in slopes.items()}
+            sizes = self._sizes(x.rows).T
+            return {"normal": self.normal.sums(x.rows, q, scaled), "powers": [term @ sizes for term in terms]}
+        return {"normal": self.normal.sums(x.rows, scaled), "powers": [sum_rows(term)[:, None] for term in terms]}
 
     def statistics(self, sums: Stats) -> Stats:
-        stats, counts = self.normal.statistics(sums["normal"]), sums["counts"]
-        constant = tails.constant_slopes(self.tail, self.dimensions)
-        slopes = {name: sums[name] + jnp.sum(counts * slope, 1) for name, slope in constant.items()}
-        return stats | slopes | {"mass": stats["count"], "count": counts.sum(1), "coupling": sums["coupling"]}
+        stats, (counts, *powers) = self.normal.statistics(sums["normal"]), sums["powers"]
+        slopes = tails.row_slopes(self.tail, self.dimensions, *powers)
+        for name, slope in tails.constant_slopes(self.tail, self.dimensions).items():
+            slopes[name] += counts * slope
+        totals = {name: part.sum(1) for name, part in (slopes | {"count": counts}).items()}
+        return stats | totals | {"mass": stats["count"]}
 
     def noise(self) -> Array:
         return self.normal.noise()
@@ -156,9 +158,6 @@ class StudentT(Elliptical):
 
     def log_prior(self, params: StudentParams) -> Array | float:
         return super().log_prior(params.normal)
-
-    def width(self, x: Array, k: int) -> int:
-        return super().width(x, k) + 2 * k
 
     def sample(self, params: StudentParams, z: Array, key: Array, given: None) -> Array:
         direction, radius = jax.random.split(key)

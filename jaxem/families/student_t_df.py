@@ -44,16 +44,27 @@ def _stirling_remainder(inverse: Array) -> Array:
     return series * inverse + jnp.where(small, ladder, 0)
 
 
-def row_slopes(tail: Array, d: Array | int, distance: Array, stretch: Array) -> Stats:
-    """Derivatives of -`decay` by the tail: the "score", minus the second one, and the score's by log δ."""
-    r = distance / (1 + distance * tail)
+def stretch_of(tail: Array, distance: Array) -> tuple[Array, Array]:
+    """log(1 + δ · tail) and 1 / (1 + δ · tail). Undoing the rounding of the sum is faster than `log1p`."""
+    y = distance * tail
+    rounded = jnp.maximum(1 + y, 1 + epsilon(y))
+    return y * jnp.log(rounded) / (rounded - 1), 1 / (1 + y)
+
+
+def powers(tail: Array, distance: Array, stretch: Array, shrink: Array) -> tuple[Array, Array, Array]:
+    """Three functions of δ in which `row_slopes` is linear. For a normal they are δ, δ² and δ³ / 3."""
+    r = distance * shrink
     w = r * tail
-    series = r**3 * (1 / 3 + w * (1 / 4 + w * (1 / 5 + w * (1 / 6 + w / 7))))
-    cubic = jnp.where(w < epsilon(r) ** (1 / 6), series, (stretch - w - w * w / 2) * (1 / tail) ** 3)
+    series = r**3 * (1 / 3 + w * (1 / 4 + w * (1 / 5 + w * (1 / 6 + w * (1 / 7)))))
+    return r, r * r, jnp.where(w < epsilon(w) ** (1 / 6), series, (stretch - w - w * w / 2) * (1 / tail) ** 3)
+
+
+def row_slopes(tail: Array, d: Array, first: Array, second: Array, third: Array) -> Stats:
+    """Derivatives of -`decay` by the tail: the "score", minus the second one, and the score's by log δ."""
     return {
-        "score": r * r / 4 + tail * cubic / 2 - d * r / 2,
-        "curvature": cubic - d * r * r / 2,
-        "coupling": r * (r - d * (1 - w)) / 2,
+        "score": second / 4 + tail * third / 2 - d * first / 2,
+        "curvature": third - d * second / 2,
+        "coupling": ((1 + d * tail) * second - d * first) / 2,
     }
 
 
@@ -64,7 +75,7 @@ def constant_slopes(tail: Array, d: Array) -> Stats:
         return jax.jvp(lambda tail: _correction(tail, d), (tail,), (jnp.ones_like(tail),))[1]
 
     first, second = jax.jvp(slope, (tail,), (jnp.ones_like(tail),))
-    row = row_slopes(tail, d, d, jnp.log1p(d * tail))
+    row = row_slopes(tail, d, *powers(tail, d, *stretch_of(tail, d)))
     return {"score": first - row["score"], "curvature": -second - row["curvature"]}
 
 
