@@ -95,7 +95,9 @@ def estimate_about(
             mean = jnp.where(number == 0, centroid, mean)
         new = estimate(structure, about, stats, min_variance, mean)
         change = jnp.max(metric.whiten(mean - last.params.mean) ** 2)
-        return (new.replace(floored=new.floored + unsolved.floored), number + 1), jnp.where(number == 0, 1, change)
+        return (new.replace(floored=new.floored + unsolved.floored), number + 1), jnp.where(
+            number == 0, jnp.inf, change
+        )
 
     unsolved = Estimate(about, jnp.zeros(len(about.mean), int), jnp.array(False))
     return settle(sweep, (unsolved, jnp.int32(0)), mass.dtype)[0]

@@ -77,7 +77,7 @@ class PatternKernel(MissingKernel):
 
 
 def _solve_known(matrix: Array, right: list[Array], known: Array) -> tuple[Array, Array, Array]:
-    """Among the known cells of a correlation matrix: its inverse · right, with 0 for the others; its product with `right`; and √determinant.
+    """For the known cells of a correlation matrix: matrix⁻¹ · right, its product with `right`, and √determinant.
 
     Cholesky's method, in which a missing cell has an infinite pivot. Every stage ends in a division by an array of
     its own shape, because XLA stores such quotients, while it would work out products anew for each later stage.
@@ -102,4 +102,5 @@ def _solve_known(matrix: Array, right: list[Array], known: Array) -> tuple[Array
     for j in reversed(range(len(right))):
         solution.insert(0, divide(forward[j] - sum(columns[j][i] * a for i, a in enumerate(solution)), j))
     volume = math.prod(root * present[j] + (1 - present[j]) for j, root in enumerate(roots))
-    return jnp.stack(solution, 1), sum(u**2 for u in forward) * volume / volume, jnp.asarray(volume)
+    distance = sum(u**2 for u in forward) * volume / volume  # a quotient, and so stored
+    return jnp.stack(solution, 1), distance, jnp.asarray(volume)

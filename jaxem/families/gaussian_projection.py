@@ -29,17 +29,23 @@ _RESOLUTION = 16  # in roundings: an axis thinner than this, beside the longest,
 def settle(sweep: Callable[[T], tuple[T, Array]], state: T, dtype: Any) -> T:
     """Repeat `sweep`, which also returns the squared size of its change, until that is lost in rounding.
 
-    Reverse derivatives need a fixed count. Two levels of skipping make an early end cheap.
+    It also ends once the changes stop shrinking, as at a collapsed component: the next M-step goes on from there.
+    Reverse derivatives need a fixed count, and two levels of skipping make an early end cheap.
     """
+    eps = epsilon(dtype)
+    patience = 2 if eps > 1e-10 else 12
 
-    def once(carry: tuple[T, Array]) -> tuple[T, Array]:
-        new, change = sweep(carry[0])
-        return new, change > epsilon(dtype)
+    def once(carry: tuple[T, Array, Array]) -> tuple[T, Array, Array]:
+        state, least, tries = carry
+        state, change = sweep(state)
+        change = lax.stop_gradient(change).astype(dtype)
+        tries = jnp.where(change > eps, jnp.where(change < 0.9 * least, patience, tries - 1), 0)
+        return state, jnp.minimum(least, change), tries
 
-    def repeated(step: Callable[[Any], Any], carry: tuple[T, Array]) -> tuple[T, Array]:
-        return lax.fori_loop(0, 12, lambda _, carry: when(carry[1], step, carry), carry)
+    def repeated(step: Callable[[Any], Any], carry: Any) -> Any:
+        return lax.fori_loop(0, 12, lambda _, carry: when(carry[2] > 0, step, carry), carry)
 
-    return repeated(functools.partial(repeated, once), (state, jnp.array(True)))[0]
+    return repeated(functools.partial(repeated, once), (state, jnp.array(jnp.inf, dtype), jnp.int32(patience)))[0]
 
 
 def project(
