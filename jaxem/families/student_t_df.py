@@ -4,6 +4,8 @@ All is written in tail = 1 / df, in which the log density stays smooth up to the
 df slows down as 1 / df², so the step here is Newton's, on the density itself (Liu and Rubin, 1994).
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -93,5 +95,4 @@ def next_log_df(log_df: Array, stats: Stats, growth: Array, d: int) -> Array:
     step = jnp.where(live, step / tail / (1 + 16 * growth**2), 0)
     # Towards the normal, outliers can make the curvature grow as df³. The step allows for the worst.
     change = jnp.where(step > 0, -jnp.log1p(jnp.maximum(step, 0)), 0.5 * jnp.log1p(-2 * jnp.where(step > 0, 0, step)))
-    least, most = (jnp.log(jnp.asarray(bound, log_df.dtype)) for bound in (LEAST_DF, MOST_DF))
-    return jnp.clip(log_df + change, jnp.minimum(least, log_df), jnp.maximum(most, log_df))
+    return jnp.clip(log_df + change, math.log(LEAST_DF), math.log(MOST_DF))
