@@ -81,7 +81,7 @@ def estimate_about(
     The free entries of a mean lean towards the held ones through the covariance, which depends on the mean in
     turn, so the two alternate. For unshared, full covariances the regression in the scatter is the answer at once.
     """
-    mass = stats.get("mass", stats["count"])[:, None]
+    mass = jnp.asarray(stats.get("mass", stats["count"]))[:, None]
     live = is_live(stats["count"])[:, None]
     centroid = about.mean + about.plain.color(jnp.where(live, stats["first"] / jnp.where(live, mass, 1), 0))
     if structure.orientation == "I":

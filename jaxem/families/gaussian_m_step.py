@@ -24,7 +24,7 @@ def maximize(about: GaussianParams, stats: Stats, mean: Array | None = None) -> 
     live = is_live(stats["count"])[:, None]
     per_count = 1 / jnp.where(live, stats["count"][:, None], 1)
     shift = pull = jnp.where(live, stats["first"] * per_count, 0)
-    mass = 1.0
+    mass: Array | float = 1.0
     if "mass" in stats:
         mass = jnp.where(live, stats["mass"][:, None] * per_count, 1)
         shift = pull / mass

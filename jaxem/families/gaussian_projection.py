@@ -197,7 +197,7 @@ def _rotate(basis: Array, factor: Array, log_variance: Array, weights: Array) ->
         keep, take = jnp.cos(angle), jnp.sin(angle)
         return (keep * basis + take * basis[:, partner], keep * factor + take * other), jnp.max(sine**2)
 
-    (basis, factor), slopes = lax.scan(turn, (basis, factor), _tournament(d))
+    (basis, factor), slopes = lax.scan(turn, (basis, factor), jnp.asarray(_tournament(d)))
     return basis, factor, slopes.max()
 
 

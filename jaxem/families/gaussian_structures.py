@@ -43,7 +43,7 @@ class Structure(NamedTuple):
 
     def num_params(self, d: int, free: Array) -> Array:
         """The parameters in the covariances of `free` components."""
-        counts = {"I": 0, "E": jnp.minimum(free, 1), "V": free}
+        counts: dict[str, Any] = {"I": 0, "E": jnp.minimum(free, 1), "V": free}
         sizes = (1, d - 1, d * (d - 1) // 2)
         return jnp.asarray(sum(counts[part] * size for part, size in zip(self, sizes, strict=True)))
 

@@ -1,6 +1,5 @@
 """Between the values that people read and the leaves of normal parameters."""
 
-import numbers
 from typing import Any
 
 import jax
@@ -61,7 +60,7 @@ def check_fixed_matrices(matrix: Array, name: str, structure: str) -> None:
     if free.any() and len(held) and "E" in parts:
         raise ValueError(f"{structure} components share parts of their {name}, so fix it for all of them or for none.")
     if len(held):
-        params = from_matrices(parts, np.zeros(held.shape[:2], held.dtype), held, name == "cholesky")
+        params = from_matrices(parts, jnp.zeros(held.shape[:2], held.dtype), held, name == "cholesky")
         check_matrices(params, held, name, structure)
 
 
@@ -69,7 +68,7 @@ def least_variance(value: Any) -> Any:
     """`min_variance`, checked, and in one type so that changing it compiles nothing."""
     if value is None or not is_concrete(value):
         return value
-    if not isinstance(value, numbers.Real | Array | np.ndarray) or np.ndim(value) or not 0 <= float(value) < np.inf:
+    if not (np.ndim(value) == 0 and np.asarray(value).dtype.kind in "fiu" and 0 <= value < np.inf):
         raise ValueError(f"min_variance must be one number of at least 0, not {value!r}.")
     return float(value)
 

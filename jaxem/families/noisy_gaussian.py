@@ -112,7 +112,7 @@ class NoisyGaussian(Elliptical):
         if not isinstance(x, tuple) or len(x) not in (2, 3):
             raise ValueError("NoisyGaussian needs a tuple (x, noise) or (x, noise, projection) as its observations.")
         values = as_matrix(x[0], dtype, "NoisyGaussian")
-        return values, *_conditions(x[1:], *values.shape, dtype)
+        return values, *_conditions(x[1:], len(values), values.shape[1], dtype)
 
     def faults(self, x: Observed) -> Faults:
         values, noise, *projection = x
