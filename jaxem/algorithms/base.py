@@ -95,4 +95,4 @@ def resolve(fall: Array, squared_length: Array, noise: Array) -> Array:
 
     Near a maximum a slow step of length r, in the metric of the complete data, lowers F by r².
     """
-    return jnp.where(fall > 16 * noise, fall, jnp.minimum(squared_length, 16 * noise))
+    return jnp.where(jnp.abs(fall) > 16 * noise, jnp.abs(fall), jnp.minimum(squared_length, 16 * noise))

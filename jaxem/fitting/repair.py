@@ -16,9 +16,9 @@ def repair(space: Space, logits: Array, flawed: Array, active: Array, failures: 
     The more repairs have failed, the fewer components move and the more is left to chance.
     """
     k, u = logits.shape
-    noise = jax.random.uniform(key, (u + 2 * k + 2,), logits.dtype, minval=1e-6)
+    noise = jax.random.uniform(key, (u + 2 * k + 3,), logits.dtype, minval=1e-6)
     daring = jnp.minimum(failures / (2 + k / 8), min(2, 0.5 + 6 / k)).astype(logits.dtype)
-    jitter = noise[u:-2].reshape(2, k) ** -daring
+    jitter = noise[u:-3].reshape(2, k) ** -daring
     leaves, leaving = _least_needed(logits, space.shares, flawed, active, jitter[0], failures)
 
     remaining = jnp.where(leaves[:, None], -jnp.inf, logits)
@@ -34,7 +34,9 @@ def repair(space: Space, logits: Array, flawed: Array, active: Array, failures: 
     splitting = _rank(jnp.where(active & ~leaves, -gain * jitter[1], jnp.inf))
     takes = leaves[:, None] & (leaving[:, None] == splitting)
     partner = jnp.where(takes.any(0), arg_max(takes), jnp.arange(k, dtype=jnp.int32))
-    return jnp.where(side, partner[owner], owner)
+    # Some maxima differ from a better one only by a few rows. Shaking the partition finds those.
+    shaken = jnp.where(noise[:u] < 0.3, (noise[:u] / 0.3 * active.sum()).astype(jnp.int32), arg_max(logits))
+    return jnp.where(noise[-3] < 0.4 * (daring - 1), shaken, jnp.where(side, partner[owner], owner))
 
 
 def _rank(values: Array) -> Array:
