@@ -4,7 +4,8 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jaxem.core.pytree import Node, static
 
@@ -20,8 +21,9 @@ def sequences_per_tile(length: int, k: int) -> int:
 class Layout(Node):
     """Where each time step of a tile lies.
 
-    A *lane* is one chunk of one sequence; lane `chunk * sequences + sequence` runs on the last axis. The
-    recursions see (steps, k, lanes) arrays, and the family sees *blocks* of a few steps of all lanes, flattened.
+    A *lane* is one chunk of one sequence; lane `chunk * sequences + sequence` runs on the last axis. A *block*
+    is a few steps of all lanes, flattened into the tile that a family's kernel expects. Arrays over the time steps
+    have the shape (blocks, ..., block_steps * lanes).
 
     Attributes:
         length: The padded length of the sequences, at most `chunks * steps`.
@@ -54,41 +56,41 @@ class Layout(Node):
 
     @property
     def time(self) -> Array:
-        """(steps, lanes) the position of each step in its sequence."""
-        return jnp.arange(self.steps)[:, None] + self.steps * (jnp.arange(self.lanes) // self.sequences)
+        """The position of each step in its sequence."""
+        place = np.arange(self.block_steps * self.lanes, dtype=np.int32)
+        within = place // self.lanes + self.steps * (place % self.lanes // self.sequences)
+        return self.block_steps * jnp.arange(self.blocks, dtype=jnp.int32)[:, None] + within
 
-    def to_lanes(self, values: Array) -> Array:
-        """(lanes,) from (sequences,)."""
-        return jnp.tile(values, self.chunks)
+    def spread(self, values: Array) -> Array:
+        """(block_steps * lanes,) from (sequences,)."""
+        return jnp.tile(values, self.block_steps * self.chunks)
 
     def total(self, values: Array) -> Array:
-        """(sequences,) sums of (steps, lanes) values."""
-        return values.sum(0).reshape(self.chunks, self.sequences).sum(0)
-
-    def to_blocks(self, leaf: Array) -> Array:
-        """(blocks, ..., block_steps * lanes) from (length, ..., sequences), filled up with the first step."""
-        cells = leaf.shape[1:-1]
-        leaf = self._filled(leaf).reshape(self.chunks, self.blocks, self.block_steps, *cells, self.sequences)
-        return jnp.moveaxis(leaf, (2, 0), (-3, -2)).reshape(self.blocks, *cells, self.block_steps * self.lanes)
-
-    def flatten(self, block: Array) -> Array:
-        """(k, block_steps * lanes) from (block_steps, k, lanes)."""
-        return block.swapaxes(0, 1).reshape(block.shape[1], -1)
-
-    def unflatten(self, block: Array) -> Array:
-        """The inverse of `flatten`."""
-        return block.reshape(len(block), self.block_steps, self.lanes).swapaxes(0, 1)
-
-    def join(self, array: Array) -> Array:
-        """(length, ..., sequences) from (steps, ..., lanes): the chunks end to end."""
-        array = array.reshape(*array.shape[:-1], self.chunks, self.sequences)
-        return jnp.moveaxis(array, -2, 0).reshape(-1, *array.shape[1:-2], self.sequences)[: self.length]
+        """(sequences,) sums over time."""
+        return values.sum(0).reshape(-1, self.sequences).sum(0)
 
     def split(self, array: Array) -> Array:
-        """The inverse of `join`, filled up with the first step."""
-        array = self._filled(array).reshape(self.chunks, self.steps, *array.shape[1:])
-        return jnp.moveaxis(array, 0, -2).reshape(self.steps, *array.shape[2:-1], self.lanes)
+        """Blocks from (length, ..., sequences), filled up with the first step."""
+        cells = array.shape[1:-1]
+        if short := self.chunks * self.steps - len(array):
+            array = jnp.concatenate([array, jnp.broadcast_to(array[:1], (short, *array.shape[1:]))])
+        array = array.reshape(self.chunks, self.blocks, self.block_steps, *cells, self.sequences)
+        return jnp.moveaxis(array, (2, 0), (-3, -2)).reshape(self.blocks, *cells, self.block_steps * self.lanes)
 
-    def _filled(self, array: Array) -> Array:
-        short = self.chunks * self.steps - len(array)
-        return jnp.concatenate([array, jnp.broadcast_to(array[:1], (short, *array.shape[1:]))]) if short else array
+    def join(self, array: Array) -> Array:
+        """The inverse of `split`."""
+        cells = array.shape[1:-1]
+        array = array.reshape(self.blocks, *cells, self.block_steps, self.chunks, self.sequences)
+        return jnp.moveaxis(array, (-3, -2), (2, 0)).reshape(-1, *cells, self.sequences)[: self.length]
+
+    def read(self, array: Array, step: Array) -> Array:
+        """The (k, lanes) entries of one step of the chunks."""
+        shape = (1, array.shape[1], self.lanes)
+        return lax.dynamic_slice(array, self._corner(step), shape, allow_negative_indices=False)[0]
+
+    def write(self, array: Array, step: Array, entries: Array) -> Array:
+        return lax.dynamic_update_slice(array, entries[None], self._corner(step), allow_negative_indices=False)
+
+    def _corner(self, step: Array) -> tuple[Array, Array, Array]:
+        size = jnp.int32(self.block_steps)
+        return lax.div(step, size), jnp.int32(0), lax.rem(step, size) * self.lanes

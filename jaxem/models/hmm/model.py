@@ -3,19 +3,21 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem.core.chart import Chart, Patch
 from jaxem.core.data import Data, as_arrays
-from jaxem.core.family import Faults, Values, as_floats, check_names
+from jaxem.core.family import Estimate, Faults, Values, as_floats, check_names
 from jaxem.core.latent import ComponentModel, Terms, Units, positive_integer
 from jaxem.core.model import Statistics, Update
 from jaxem.core.pytree import Params, Tree, cast, epsilon, float_type
 from jaxem.core.rows import Rows, Tile, across
+from jaxem.models.held import checked_components, constrain_components
 from jaxem.models.hmm import sequences, starts
 from jaxem.models.hmm.chain import NAMES, Chain, ChainParams, read_prior, read_table
 from jaxem.models.hmm.layout import sequences_per_tile
@@ -67,9 +69,20 @@ class HMM(ComponentModel):
         if self.prior is not None:
             self._set(prior=read_prior(self.prior, self.k))
         if self.fixed is not None:
-            check_names(self.fixed, HMMParams.value_names, "fixed in HMM", complete=False)
-            self._set(fixed=jax.tree.map(as_floats, as_arrays(dict(self.fixed), "fixed")))
-            read_table(self.fixed, self.k, "fixed", partial=True)
+            self._set(fixed=self._checked(self.fixed))
+
+    def _checked(self, fixed: Any) -> dict[str, Any]:
+        if not isinstance(fixed, Mapping):
+            raise ValueError(f"fixed must be a dict from the names of values to the values, not {fixed!r}.")
+        check_names(fixed, HMMParams.value_names, "fixed in HMM", complete=False)
+        read_table(fixed, self.k, "fixed", partial=True)
+        return {
+            name: checked_components(self.family, self.k, value) if name == "components" else as_floats(value)
+            for name, value in fixed.items()
+        }
+
+    def _holds(self, name: str) -> bool:
+        return name in (self.fixed or {})
 
     @property
     def active(self) -> Array:
@@ -84,13 +97,13 @@ class HMM(ComponentModel):
     # Data.
 
     def read(self, data: Any) -> Data:
-        return super().read(sequences.stack_ragged(data))
+        return super().read(sequences.stack_listed(self.family, data))
 
     def observe(self, data: Data, dtype: Any) -> Data:
         return sequences.observe(self.family, self.k, data, dtype)
 
     def row_faults(self, data: Data) -> Faults:
-        return sequences.faults(self.family, self.k, data)
+        return sequences.faults(self.family, self.active, data)
 
     def width(self, data: Data) -> int:
         step = jax.tree.map(lambda leaf: jnp.zeros((1, *leaf.shape[2:]), leaf.dtype), data.x)
@@ -150,7 +163,9 @@ class HMM(ComponentModel):
 
     def maximize(self, about: HMMParams, stats: Statistics) -> Update:
         count = stats.components["count"]
-        estimate = self.family.maximize(about.components, stats.components)
+        estimate = Estimate(about.components)
+        if not self._holds("components"):
+            estimate = self.family.maximize(about.components, stats.components)
         return Update(
             params=self.constrain(HMMParams(self.chain.maximize(about.mixing, stats.mixing), estimate.params)),
             energy=-(stats.log_likelihood + self.log_prior(about)) / stats.weight,
@@ -159,6 +174,11 @@ class HMM(ComponentModel):
             floored=jnp.broadcast_to(estimate.floored, count.shape).astype(jnp.int32),
             rough=jnp.asarray(estimate.rough),
         )
+
+    def chart_from(self, about: HMMParams, stats: Statistics) -> Chart:
+        if self._holds("components"):
+            return Chart(HMMParams(Patch(exact=True), Patch(exact=True)))
+        return super().chart_from(about, stats)
 
     def expected_log_joint(self, params: Tree, rows: Any, at: Tree) -> Array:
         chain, old_chain = self._log_probs(params, rows), self._log_probs(at, rows)
@@ -171,7 +191,7 @@ class HMM(ComponentModel):
         return rows.sum(visit) + self._smoothing(params, rows)
 
     def log_likelihood(self, params: Tree, rows: Any) -> Array:
-        return super().log_likelihood(params, rows) + self._smoothing(params, rows)
+        return super().log_likelihood(params, rows.for_one_pass) + self._smoothing(params, rows)
 
     def log_prob(self, params: Tree, rows: Any) -> Array:
         chain = self._log_probs(params, rows)
@@ -214,20 +234,19 @@ class HMM(ComponentModel):
     def from_partition(self, rows: Any, q: Array, key: Array) -> HMMParams:
         data, (order_key, chain_key) = rows.data(), jax.random.split(key)
         q, weights = q.reshape(self.k, rows.size, -1), self.units(rows).weights.reshape(rows.size, -1)
-        if "transition" in (self.fixed or {}) and data.labels is None:
+        if self._holds("transition") and data.labels is None:
             one_way = jnp.all(jnp.tril(self.fixed["transition"], -1) == 0)  # type: ignore[index]
             q = jnp.where(one_way, starts.in_order(q, weights, data.lengths, self.active, order_key), q)
-        params = self.m_step(self.blank(rows, key), rows.given(Paths(jnp.moveaxis(q, 0, -1), None))).params
-        return self.constrain(params.replace(mixing=starts.start_chain(q, weights, self.active, chain_key)))
+        partition = rows.for_one_pass.given(Paths(jnp.moveaxis(q, 0, -1), None))
+        components = self.family.loosen(self.m_step(self.blank(rows, key), partition).params.components)
+        return self.constrain(HMMParams(starts.start_chain(q, weights, self.active, chain_key), components))
 
     def unit_logits(self, params: Tree, rows: Any) -> Array:
         chain = self._log_probs(params, rows)
 
         def visit(tile: Tile) -> tuple[Array, Array]:
-            work = Pass(self, rows, tile)
-            logits, peak = work.emissions(params, precise=True)
-            marginals = work.smooth(params, chain, precise=True)[0].marginals
-            return work.layout.join(logits + peak[:, None]), work.layout.join(marginals)
+            work = Pass(self, rows.for_one_pass, tile)
+            return work.log_densities(params), work.layout.join(work.smooth(params, chain, precise=True)[0].marginals)
 
         logits, marginals = rows.map(visit)
         weights = self.units(rows).weights.reshape(rows.size, -1)
@@ -236,11 +255,11 @@ class HMM(ComponentModel):
     def subsample(self, params: Tree, rows: Any, size: int, key: Array) -> Sequences:
         """Windows; or whole sequences, if they are short or fixed transitions may tie the states to the time."""
         units, data = self.units(rows), rows.data()
-        if params is None:
-            interest = starts.interest_of_points(self.family.points(units.x), units.weights, rows)
-        else:
-            interest = starts.interest_of_logits(self.unit_logits(params, rows), units.weights, rows)
-        windows = rows.length > 2 * starts.WINDOW and "transition" not in (self.fixed or {})
+        logits = None
+        if params is not None:
+            logits = flatten(rows.map(lambda tile: Pass(self, rows.replace(few=True), tile).log_densities(params))).T
+        interest = starts.step_interest(self.family.points(units.x), logits, units, rows)
+        windows = rows.length > 2 * starts.WINDOW and not self._holds("transition")
         window = starts.WINDOW if windows else rows.length
         # Neighbouring steps tell less than independent rows do, so the sample is larger.
         count = max(16, math.ceil(4 * size / window))
@@ -251,7 +270,8 @@ class HMM(ComponentModel):
     # Parameters.
 
     def params(self, **values: Any) -> HMMParams:
-        """Parameters from `initial` (k,), `transition` (k, k) and `components`, a dict of the family's values."""
+        """Parameters from `initial` (k,), `transition` (k, k) and `components`. Those fixed whole may be left out."""
+        values = {**(self.fixed or {}), **values}
         check_names(values, HMMParams.value_names, "HMM.params")
         mixing = ChainParams.of(read_table(values, self.k, "HMM.params"))
         params = HMMParams(mixing, self.family.params(values["components"], self.k))
@@ -262,10 +282,7 @@ class HMM(ComponentModel):
         return {"initial": params.initial, "transition": params.transition, "components": read(params.components)}
 
     def constrain(self, params: HMMParams) -> HMMParams:
-        components = self.family.constrain(params.components, self.k)
-        if "components" in (self.fixed or {}):
-            held = self.family.params(self.fixed["components"], self.k)  # type: ignore[index]
-            components = jax.tree.map(lambda free, pin: pin.astype(free.dtype), components, held)
+        components = constrain_components(self.family, self.k, params.components, self.fixed)
         return HMMParams(self.chain.constrain(params.mixing), components)
 
     def log_prior(self, params: HMMParams) -> Array:
@@ -273,17 +290,25 @@ class HMM(ComponentModel):
         return (components + self.chain.log_prior(params.mixing)).astype(float_type(params))
 
     def num_params(self, params: HMMParams) -> Array:
-        held = "components" in (self.fixed or {})
-        return self.chain.num_params() + (0 if held else self.family.num_params(params.components))
+        components = 0 if self._holds("components") else self.family.num_params(params.components)
+        return self.chain.num_params() + components
 
     def take(self, params: HMMParams, index: Array) -> HMMParams:
         return HMMParams(params.mixing.take(index), self.family.take(params.components, index))
 
     def squared_length(self, about: HMMParams, change: HMMParams, shares: Array) -> Array:
-        """For one time step."""
+        """For one time step, as the default tolerance is."""
         visits = jnp.concatenate([jnp.zeros_like(shares[:1]), shares])
         mixing = self.chain.squared_length(about.mixing, change.mixing, visits)
         return mixing + self.family.squared_length(about.components, change.components, shares)
+
+    def ruler(self, about: Tree, rows: Any, chart: Chart | None = None) -> Callable[[Tree, Array], Array]:
+        """With the first state too, whose share of the time steps only the data tell."""
+        others = super().ruler(about, rows.replace(total=rows.steps), chart)
+        visits = jnp.where(jnp.arange(self.k + 1) == 0, rows.total / rows.steps, 0)
+        return lambda change, shares: (
+            others(change, shares) + self.chain.squared_length(about.mixing, change.mixing, visits)
+        )
 
     # Drawing.
 

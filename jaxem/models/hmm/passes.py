@@ -14,9 +14,10 @@ from jaxem.core.rows import Tile, tile_size
 from jaxem.models.hmm.chain import stack
 from jaxem.models.hmm.layout import Layout
 from jaxem.models.hmm.recursions import IMPOSSIBLE, Smoothed, Trellis, look_back, smooth, smooth_in_logs, viterbi
-from jaxem.models.hmm.sequences import Sequences, log_factors
+from jaxem.models.hmm.sequences import Sequences
+from jaxem.models.labels import log_factors
 
-_FEW_STEPS = 512  # compiling the scaled recursion would cost more than it saves
+_SHORT = 512  # on few sequences this short, compiling the scaled recursion would cost more than it saves
 
 
 class Paths(Node):
@@ -35,24 +36,24 @@ class Pass:
     """A tile of `rows`, laid out for the recursions.
 
     Attributes:
-        real: (steps, lanes) which steps are not padding.
-        weights: (steps, lanes).
+        real: (blocks, t) which steps are not padding.
+        weights: (blocks, t).
     """
 
     def __init__(self, model: ComponentModel, rows: Sequences, tile: Tile) -> None:
         self.model, self.rows, self.tile = model, rows, tile
         n, length = len(tile.weights), rows.length
-        self.scaled = not (rows.few and n * length <= _FEW_STEPS)
+        self.scaled = not (rows.few and length <= _SHORT)
         width = model.family.width(jax.tree.map(lambda leaf: leaf[..., 0], tile.x), model.k)
         self.layout = layout = Layout.of(n, length, tile_size(width), self.scaled)
-        self.x, self.labels = jax.tree.map(layout.to_blocks, (tile.x, tile.labels))
-        lengths, weights = layout.to_lanes(tile.lengths), layout.to_lanes(tile.weights)
+        self.x, self.labels = jax.tree.map(layout.split, (tile.x, tile.labels))
+        lengths, weights = layout.spread(tile.lengths), layout.spread(tile.weights)
         self.real = layout.time < lengths
         self.weights = jnp.where(self.real, weights, 0)
         self.onward = jnp.where(layout.time + 1 < lengths, weights, 0)
 
     def emissions(self, params: Tree, precise: bool) -> tuple[Array, Array]:
-        """(steps, k, lanes) log p(x_t | z_t) less its (steps, lanes) largest value, and that. Both are 0 in padding.
+        """(blocks, k, t) log p(x_t | z_t) less its (blocks, t) largest value, and that. Both are 0 in padding.
 
         Unless `precise`, a fast kernel leaves out the family's `log_base`.
         """
@@ -63,12 +64,11 @@ class Pass:
                 logits = self._log_densities(kernels[0], x, labels, fast and precise)
                 peak = lax.stop_gradient(logits.max(0))
                 logits = jnp.maximum(logits - jnp.where(jnp.isneginf(peak), 0, peak), IMPOSSIBLE)
-                return self.layout.unflatten(jnp.where(real, logits, 0)), jnp.where(real, peak, 0)
+                return jnp.where(real, logits, 0), jnp.where(real, peak, 0)
 
-            return self._map(visit, (self.x, self.labels, self._blocks(self.real)))
+            return self._map(visit, (self.x, self.labels, self.real))
 
-        logits, peak = self.model.with_kernels([params], self.rows, run, precise)
-        return logits.reshape(-1, *logits.shape[2:]), peak.reshape(self.real.shape)
+        return self.model.with_kernels([params], self.rows, run, precise)
 
     def smooth(self, params: Tree, chain: Array, precise: bool = False) -> tuple[Smoothed, Array]:
         """Forward-backward for a table of log probabilities, and each sequence's log-likelihood."""
@@ -77,6 +77,11 @@ class Pass:
         smoothed = (smooth if self.scaled else smooth_in_logs)(trellis, self.layout)
         evidence = jnp.where(smoothed.evidence > IMPOSSIBLE / 2, smoothed.evidence + peak, -jnp.inf)
         return smoothed, self.layout.total(jnp.where(self.real, evidence, 0))
+
+    def log_densities(self, params: Tree) -> Array:
+        """(length, k, sequences) log p(x_t | z_t)."""
+        logits, peak = self.emissions(params, precise=True)
+        return self.layout.join(logits + peak[:, None])
 
     def viterbi(self, params: Tree, chain: Array) -> Array:
         trellis = Trellis(chain[0], chain[1:], self.emissions(params, False)[0], self.onward)
@@ -89,7 +94,7 @@ class Pass:
         return Paths(marginals, jnp.moveaxis(back, 2, 0) * marginals[1:, None])
 
     def expect(self, params: Tree, chain: Array) -> tuple[Array, Array, Array]:
-        """The (steps, k, lanes) marginals, the table of weighted counts, and the weighted log-likelihood.
+        """The (blocks, k, t) marginals, the table of weighted counts, and the weighted log-likelihood.
 
         They are those of the tile's q, if it has one, and else of the posterior.
         """
@@ -147,11 +152,8 @@ class Pass:
         if with_base and (base := self.model.family.log_base(x)) is not None:
             logits += base
         if labels is not None:
-            logits += log_factors(labels, self.model.k, logits.dtype)
+            logits += log_factors(labels, self.model.k)
         return jnp.where(self.model.active[:, None], logits, -jnp.inf)
-
-    def _blocks(self, array: Array) -> Array:
-        return array.reshape(self.layout.blocks, -1)
 
     def _map(self, function: Any, blocks: Tree) -> Tree:
         return lax.map(jax.checkpoint(function, prevent_cse=False), blocks)
@@ -161,10 +163,9 @@ class Pass:
 
         def visit(block: Tree) -> Tree:
             x, labels, marginals, weights = block
-            return function(x, labels, self.layout.flatten(marginals) * weights)
+            return function(x, labels, marginals * weights)
 
-        marginals = marginals.reshape(self.layout.blocks, -1, *marginals.shape[1:])
-        parts = self._map(visit, (self.x, self.labels, marginals, self._blocks(self.weights)))
+        parts = self._map(visit, (self.x, self.labels, marginals, self.weights))
         return jax.tree.map(lambda part: part.sum(0), parts)
 
 

@@ -14,7 +14,6 @@ from jax import Array, lax
 
 from jaxem.core.assign import arg_max, softmax
 from jaxem.core.control import any_lane
-from jaxem.core.linalg import matmul
 from jaxem.core.pytree import Node, Tree, epsilon
 from jaxem.core.rows import compensated_add
 from jaxem.models.hmm.layout import Layout
@@ -31,8 +30,8 @@ class Trellis(Node):
     Attributes:
         initial: (k,) logs.
         transition: (k, k) logs.
-        emission: (steps, k, lanes) logs, less their largest at each step; 0 past the end of a sequence.
-        onward: (steps, lanes) the weight of the move from each step to the next.
+        emission: (blocks, k, t) logs, less their largest at each step; 0 past the end of a sequence.
+        onward: (blocks, t) the weight of the move from each step to the next.
     """
 
     initial: Array
@@ -45,10 +44,10 @@ class Smoothed(Node):
     """What forward-backward finds.
 
     Attributes:
-        marginals: (steps, k, lanes) p(z_t | x).
+        marginals: (blocks, k, t) p(z_t | x).
         moves: (k, k) the weighted expected number of each transition.
-        evidence: (steps, lanes) log p(x_t | earlier x), less what was taken off the emissions.
-        filtered: (steps, k, lanes) log p(z_t | x up to t), up to a constant for each step.
+        evidence: (blocks, t) log p(x_t | earlier x), less what was taken off the emissions.
+        filtered: (blocks, k, t) log p(z_t | x up to t), up to a constant for each step.
     """
 
     marginals: Array
@@ -104,73 +103,69 @@ def _smooth_scaled(trellis: Trellis, layout: Layout) -> tuple[Smoothed, Array]:
     """Forward-backward in probabilities, and whether it is accurate.
 
     Each state gains a tiny `floor` at every step, which is more than underflow takes. So no path is lost, and
-    the posterior mass of the paths that begin in a floor bounds the error.
+    the posterior mass of the paths that pass through a floor bounds the error.
     """
-    transition, dtype = jnp.exp(trellis.transition), trellis.transition.dtype
-    floor = 1e5 * float(jnp.finfo(dtype).tiny)
-    k, lanes = trellis.emission.shape[1:]
+    transition = jnp.exp(trellis.transition)
+    k, floor = len(transition), 1e5 * float(jnp.finfo(transition.dtype).tiny)
 
-    def forward(predicted: Array, emission: Array) -> tuple[Array, Tree]:
-        joint = predicted * jnp.exp(emission) + floor
-        return matmul(transition.T, joint) * (1 / joint.sum(0)) + floor, (predicted, joint)
+    def forward(predicted: Array, emission: Array) -> tuple[Array, Array]:
+        past = predicted * jnp.exp(emission) + floor
+        return transition.T @ (past * (1 / past.sum(0))), past
 
-    def backward(surprise: Array, step: Tree) -> tuple[Array, Tree]:
-        """`surprise` is p(z_t+1 | x) / p(z_t+1 | x up to t)."""
-        predicted, joint, onward = step
-        future = matmul(transition, surprise)
-        total = joint.sum(0)
-        filtered = joint * (1 / total)
-        both = filtered * future
+    def backward(future: Array, emission: Array) -> tuple[Array, Array]:
+        return transition @ (future * (1 / future.sum(0))) * jnp.exp(emission) + floor, future
+
+    def combine(block: tuple[Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        """Up to factors, `past` is p(z_t, x up to t) and `future` is p(x after t | z_t+1)."""
+        past, future, onward = block
+        evidence = jnp.log(past.sum(0))
+        past = jnp.where(past > 2 * floor, past, 0)
+        both = past * (transition @ future)
         scale = 1 / both.sum(0)
-        marginals = both * scale
-        leak = floor * future.sum(0) * scale / total
-        moves = (filtered * (onward * scale)) @ surprise.T
-        return marginals / predicted, (jnp.where(joint > 2 * floor, marginals, 0), moves, leak, total)
+        moves = (past * (onward * scale)) @ future.T
+        return both * scale, moves, evidence, scale.sum()
 
-    first = jnp.exp(trellis.initial)[:, None] + floor
-    ones = jnp.ones_like(trellis.emission[0])
-    predicted, joint = _scan_chunks(forward, first, ones / k, trellis.emission, layout, reverse=False)
-    steps = (predicted, joint, trellis.onward)
-    marginals, moves, leak, total = _scan_chunks(backward, ones[:, :1], ones, steps, layout, reverse=True)
-    smoothed = Smoothed(marginals, transition * moves.sum(0), jnp.log(total), jnp.log(joint))
-    return smoothed, leak.sum() < epsilon(dtype)
+    ones = jnp.ones_like(trellis.emission, shape=(k, layout.lanes))
+    past = _scan_chunks(forward, jnp.exp(trellis.initial), ones / k, trellis.emission, layout, reverse=False)
+    future = _scan_chunks(backward, ones[:, 0], ones, trellis.emission, layout, reverse=True)
+    marginals, moves, evidence, scale = lax.map(combine, (past, future, trellis.onward))
+    smoothed = Smoothed(marginals, transition * moves.sum(0), evidence, jnp.log(past))
+    return smoothed, 4 * k * floor * scale.sum() < epsilon(transition)
 
 
 def _scan_chunks(
-    step: Callable[[Array, Tree], tuple[Array, Tree]],
+    step: Callable[[Array, Array], tuple[Array, Array]],
     first: Array,
     guess: Array,
-    inputs: Tree,
+    inputs: Array,
     layout: Layout,
     reverse: bool,
-) -> Tree:
-    """The outputs of `lax.scan` along whole sequences, from the (k, 1) carry `first`.
+) -> Array:
+    """The outputs of `lax.scan` along whole sequences, from the (k,) carry `first`.
 
     All chunks run at once from a guess, and again from where their neighbours ended until that changes nothing.
     A chain forgets its past, so a short warm-up and one sweep usually do. At worst a sweep settles one chunk.
     """
     n, steps = layout.sequences, layout.steps
-    first = jnp.broadcast_to(first, (len(first), n)) + jnp.zeros_like(guess[:, :n])
-    if layout.chunks == 1:
-        return lax.scan(step, first, inputs, reverse=reverse)[1]
+    first = first[:, None] + jnp.zeros_like(guess[:, :n])
 
-    def visit(count: Array, state: tuple[Array, Tree]) -> tuple[Array, Tree]:
-        index = steps - 1 - count if reverse else count
-        at = functools.partial(lax.dynamic_index_in_dim, index=index, keepdims=False, allow_negative_indices=False)
-        put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False)
-        carry, output = step(state[0], jax.tree.map(at, inputs))
-        return carry, jax.tree.map(put, state[1], output)
+    def visit(count: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        at = steps - 1 - count if reverse else count
+        carry, output = step(state[0], layout.read(inputs, at))
+        return carry, layout.write(state[1], at, output)
+
+    if layout.chunks == 1:
+        return lax.fori_loop(jnp.int32(0), jnp.int32(steps), visit, (first, jnp.zeros_like(inputs)))[1]
 
     def sweep(state: Tree) -> Tree:
         starts, outputs, count, _ = state
-        ends, outputs = lax.fori_loop(jnp.where(count == 0, steps - _WARM_UP, 0), steps, visit, (starts, outputs))
+        begin = jnp.where(count == 0, jnp.int32(steps - _WARM_UP), 0)
+        ends, outputs = lax.fori_loop(begin, jnp.int32(steps), visit, (starts, outputs))
         new = jnp.concatenate([ends[:, n:], first] if reverse else [first, ends[:, :-n]], 1)
-        moved = jnp.any(jnp.abs(new - starts) > 64 * epsilon(new) * new)
+        moved = jnp.any(jnp.abs(new - starts) > 64 * epsilon(new) * new + 1e3 * jnp.finfo(new.dtype).tiny)
         return new, outputs, count + 1, any_lane(moved) | (count == 0)
 
-    shapes = jax.eval_shape(step, guess, jax.tree.map(lambda leaf: leaf[0], inputs))[1]
-    outputs = jax.tree.map(lambda shape: jnp.zeros_like(guess, shape=(steps, *shape.shape)), shapes)
-    state = (guess, outputs, jnp.int32(0), jnp.ones_like(guess, bool, shape=()))
+    state = (guess, jnp.zeros_like(inputs), jnp.int32(0), jnp.ones_like(guess, bool, shape=()))
     return lax.while_loop(lambda state: any_lane(state[3]) & (state[2] <= layout.chunks), sweep, state)[1]
 
 

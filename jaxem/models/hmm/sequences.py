@@ -13,6 +13,7 @@ from jaxem.core.data import Data, num_rows, pad
 from jaxem.core.family import Family, Faults
 from jaxem.core.pytree import Node, Tree, static
 from jaxem.core.rows import Rows
+from jaxem.models import labels
 
 
 class Sequences(Rows):
@@ -31,6 +32,11 @@ class Sequences(Rows):
     @property
     def observations(self) -> Array:
         return jnp.maximum(self.steps, self.count)
+
+    @property
+    def for_one_pass(self) -> "Sequences":
+        """These rows for a pass outside EM's loop. On a sample its fast forms are not worth compiling."""
+        return self if self.pseudo_count is None else self.replace(few=True)
 
     @property
     def length(self) -> int:
@@ -62,11 +68,17 @@ def present(data: Data) -> Array:
     return jnp.arange(length_of(data.x)) < data.lengths[:, None]
 
 
-def stack_ragged(data: Any) -> Any:
-    """A list of sequences of unequal length as padded `Data`. Anything else stays as it is."""
-    if not isinstance(data, list) or not data or not hasattr(data[0], "__len__") or len({*map(len, data)}) == 1:
+def stack_listed(family: Family, data: Any) -> Any:
+    """A list of sequences that is not an array already, as padded `Data`. Anything else stays as it is."""
+    if not isinstance(data, list) or not data:
         return data
-    return pad(data)
+    first = data[0]
+    if isinstance(first, Data):
+        return pad([part.replace(x=family.read(part.x)) for part in data])
+    has_parts = isinstance(first, Mapping) or (isinstance(first, tuple) and np.ndim(first[0]) > 0)
+    if has_parts or hasattr(first, "columns") or len({np.shape(part)[:1] for part in data}) > 1:
+        return pad([family.read(part) for part in data])
+    return data
 
 
 def observe(family: Family, k: int, data: Data, dtype: Any) -> Data:
@@ -87,19 +99,17 @@ def observe(family: Family, k: int, data: Data, dtype: Any) -> Data:
     num_rows(data)
     if data.labels is not None and data.labels.shape not in (shape, (*shape, k)):
         raise ValueError(f"labels must have shape (n, t) = {shape} or (n, t, {k}), but have {data.labels.shape}.")
-    if data.lengths is None:
-        data = data.replace(lengths=jnp.full(n, length, jnp.int32))
-    else:
-        data = _fill_padding(data)
-    return data.replace(x=unflatten(family.observe(flatten(data.x), dtype), n, length))
+    data = data.replace(lengths=jnp.full(n, length, jnp.int32)) if data.lengths is None else _fill_padding(data)
+    known = None if data.labels is None else data.labels.astype(dtype)
+    return data.replace(x=unflatten(family.observe(flatten(data.x), dtype), n, length), labels=known)
 
 
-def faults(family: Family, k: int, data: Data) -> Faults:
+def faults(family: Family, active: Array, data: Data) -> Faults:
     """The bad sequences of data that `observe` returned."""
     n, length = len(data.lengths), length_of(data.x)
     by_step = family.faults(flatten(data.x))
     if data.labels is not None:
-        by_step |= _label_faults(flatten(data.labels), k)
+        by_step |= labels.faults(flatten(data.labels), active)
     found = {
         f"has a length that is not a whole number from 1 to {length}, or step weights that are not one number "
         "followed by zeros": (data.lengths < 1) | (data.lengths > length)
@@ -161,17 +171,3 @@ def _fill_padding(data: Data) -> Data:
         return jnp.where(jnp.expand_dims(real, range(2, leaf.ndim)), leaf, leaf[:, :1])
 
     return data.replace(x=jax.tree.map(fill, data.x), labels=jax.tree.map(fill, data.labels))
-
-
-def _label_faults(labels: Array, k: int) -> Faults:
-    if labels.ndim == 1:
-        return {f"has a label that is not -1 or a state from 0 to {k - 1}": ~jnp.isin(labels, jnp.arange(-1, k))}
-    usable = jnp.all(jnp.isfinite(labels) & (labels >= 0), 1) & jnp.any(labels > 0, 1)
-    return {"has label factors that are negative, not finite or all 0": ~usable}
-
-
-def log_factors(labels: Array, k: int, dtype: Any) -> Array:
-    """(k, t) logs of the factors that a block's labels put on p(x, z)."""
-    if labels.ndim == 2:
-        return jnp.log(labels.astype(dtype))
-    return jnp.where((labels < 0) | (labels == jnp.arange(k)[:, None]), 0, -jnp.inf).astype(dtype)

@@ -5,26 +5,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxem.core.assign import arg_max, softmax
+from jaxem.core.assign import softmax
 from jaxem.core.data import Data
 from jaxem.core.latent import Units
-from jaxem.core.rows import across
-from jaxem.core.sampling import draw, relative
+from jaxem.core.sampling import draw
 from jaxem.models.hmm.chain import ChainParams, stack
 from jaxem.models.hmm.sequences import Sequences, flatten, length_of, present
+from jaxem.models.interest import combine, misfit, remoteness, weighted_mean
+from jaxem.models.labels import favourites
 
 WINDOW = 32
 
 
 def units(data: Data) -> Units:
     """The time steps, sequence by sequence. Padding has weight 0."""
-    labels = flatten(data.labels)
-    if labels is not None and labels.ndim == 2:
-        labels = jnp.where(jnp.sum(labels > 0, 1) == 1, arg_max(labels.T), -1)
     weights = jnp.where(present(data), data.weights[:, None], 0).reshape(-1)
-    return Units(flatten(data.x), weights, None if labels is None else labels.astype(jnp.int32))
+    return Units(flatten(data.x), weights, None if data.labels is None else favourites(flatten(data.labels)))
 
 
 def start_chain(q: Array, weights: Array, active: Array, key: Array) -> ChainParams:
@@ -59,23 +57,14 @@ def in_context(marginals: Array, transition: Array, weights: Array) -> Array:
     return 0.9 * expected + 0.1 * shares
 
 
-def interest_of_points(points: Array, weights: Array, rows: Sequences) -> Array:
-    """(u,) how much to favour each step in a sample: more if it lies far out."""
-    points = jnp.nan_to_num(points.astype(rows.dtype))
-    squares = jnp.square(points - _mean(points, weights, rows))
-    return 1 + relative(squares @ jnp.nan_to_num(1 / _mean(squares, weights, rows), posinf=0), weights, rows.axis_name)
-
-
-def interest_of_logits(logits: Array, weights: Array, rows: Sequences) -> Array:
-    """(u,) how much to favour each step in a sample: more if its state is rare, or explains it badly."""
+def step_interest(points: Array, logits: Array | None, units: Units, rows: Sequences) -> Array:
+    """(u,) how much a sample favours each step: if it lies far out, or by its (k, u) log densities under a fit."""
+    axis_name = rows.axis_name
+    if logits is None:
+        return combine([remoteness(points, units, axis_name)], units, axis_name)
     q, log_prob = softmax(logits)
-    rare = (1 / (_mean(q.T, weights, rows) + 1 / rows.count)) @ q
-    misfit = jnp.clip(_mean(log_prob, weights, rows) - log_prob, 0, 1e3) ** 3
-    return 1 + relative(rare, weights, rows.axis_name) + relative(misfit, weights, rows.axis_name)
-
-
-def _mean(values: Array, weights: Array, rows: Sequences) -> Array:
-    return across(lax.psum, jnp.tensordot(weights / rows.steps, values, 1), rows.axis_name)
+    rare = (1 / (weighted_mean(q.T, units, axis_name) + 1 / rows.count)) @ q
+    return combine([rare, misfit(log_prob, units, axis_name)], units, axis_name)
 
 
 def draw_windows(data: Data, interest: Array, window: int, size: int, key: Array, axis_name: Any) -> Data:
