@@ -64,7 +64,7 @@ class LinearKernel(Kernel):
 
     def sums(self, x: Tree, q: Array) -> Array:
         """(f, k) weighted sums of the features."""
-        if len(x) * len(q) <= 24 and x.shape[1] % 8 == 0:  # too thin for a matrix product to pay
+        if len(x) * len(q) <= 8 and x.shape[1] % 8 == 0:  # too thin for a matrix product to pay
             parts = zip(jnp.split(x[:, None], 8, -1), jnp.split(q[None], 8, -1), strict=True)
             return jnp.sum(sum(features * weights for features, weights in parts), -1)
         return x @ q.T
