@@ -10,6 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 
 import jaxem
+from benchmarks.peers import problem
 from benchmarks.timing import seconds, table, warm
 from jaxem.families.gaussian_structures import CODES
 
@@ -38,10 +39,7 @@ def structures():
 
 
 def large(n=100_000, d=10, clusters=8, most=20):
-    rng = np.random.default_rng(0)
-    z, factors = rng.integers(clusters, size=n), np.eye(d) + 0.25 * rng.normal(size=(clusters, d, d))
-    x = 2 * rng.normal(size=(clusters, d))[z] + np.einsum("nij,nj->ni", factors[z], rng.normal(size=(n, d)))
-    x = x.astype(np.float32)
+    x = problem(n, d, clusters, "full")[0]
     cold, chosen = timed_select([jaxem.Mixture(jaxem.Gaussian(), k) for k in range(1, most + 1)], x)
     scores = []
     loop = seconds(lambda: scores.extend(GaussianMixture(k, random_state=0).fit(x).bic(x) for k in range(1, most + 1)))
