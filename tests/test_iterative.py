@@ -134,7 +134,9 @@ def test_a_hidden_markov_model_gets_the_iterative_step(rng):
     z = np.repeat([0, 1, 0, 1], 100)
     x, model = rng.gumbel(30.0 * z, 1), jaxem.HMM(jaxem.CustomFamily(gumbel, on_a_row), 2)
     values = {"loc": [[2.0], [25.0]], "log_scale": [[1.0], [1.0]]}
-    result = jaxem.fit(model, x, init=model.params(initial=[1, 1], transition=np.ones((2, 2)), components=values))
+    result = jaxem.fit(
+        model, x, init=model.params(initial=[0.5, 0.5], transition=np.full((2, 2), 0.5), components=values)
+    )
     assert_allclose(
         result.params.components["loc"][:, 0], [stats.gumbel_r.fit(x[z == j])[0] for j in (0, 1)], atol=0.01
     )

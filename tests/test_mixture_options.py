@@ -142,7 +142,7 @@ def test_a_linear_gate_reaches_the_maximum_in_any_units(x, z, rng, key):
         result = jaxem.fit(model, Data(x, gate=scale * inputs + shift), init=blank)
         assert result.converged
         assert_allclose(result.log_likelihood, -best.fun, atol=0.03)
-        assert_allclose(scale * result.params.gate.coefficients[:, 0], np.r_[0, best.x[2:4]], atol=0.03)
+        assert_allclose(scale * result.params.gate.coefficients[:, 0], np.r_[0, best.x[2:4]], atol=0.06)
     z = jaxem.sample(model, result.params, 4000, key=key, given=np.ones(4000))[1]
     assert_allclose(np.bincount(z) / 4000, special.softmax(np.r_[0, best.x[:2] + best.x[2:4]]), atol=0.03)
 

@@ -77,7 +77,7 @@ def test_fixed_values_and_floors_hold(rng):
 def test_gradient_em_fits_a_hidden_markov_model(rng):
     z = np.repeat([0, 1, 0, 1], 50)
     x, model = rng.poisson(3 + 40 * z), jaxem.HMM(jaxem.Poisson(), 2)
-    first = model.params(initial=[1, 1], transition=np.ones((2, 2)), components={"rate": [[5.0], [30.0]]})
+    first = model.params(initial=[0.5, 0.5], transition=np.full((2, 2), 0.5), components={"rate": [[5.0], [30.0]]})
     result = jaxem.fit(model, x, init=first, algorithm=jaxem.Gradient(optax.sgd(1.0)))
     assert_allclose(result.params.components.rate[:, 0], [x[z == 0].mean(), x[z == 1].mean()], rtol=2e-3)
 

@@ -1,5 +1,6 @@
 """A family from a user's log density."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -103,7 +104,8 @@ class CustomFamily(Family, Informed):
 
     def width(self, x: Tree, k: int) -> int:
         theta = jax.eval_shape(lambda x: self.init(jax.random.key(0), x), x)
-        return super().width(x, k) + k * sum(leaf.size for leaf in jax.tree.leaves(theta))
+        cells = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(x))
+        return k * (1 + cells + sum(leaf.size for leaf in jax.tree.leaves(theta)))
 
     def observe(self, x: Tree, dtype: Any) -> Tree:
         return as_rows(x, dtype)
