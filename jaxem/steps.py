@@ -16,7 +16,6 @@ from jaxem.core.latent import ComponentModel, Terms, positive_integer
 from jaxem.core.model import Model, Statistics
 from jaxem.core.pytree import Tree, cast
 from jaxem.core.rows import Rows, across
-from jaxem.models.custom import CustomModel, Whole
 
 T = TypeVar("T")
 
@@ -28,9 +27,9 @@ def e_step(model: Model, params: Tree, data: Any) -> Tree:
 
 def m_step(model: Model, params: Tree, data: Any, q: Tree) -> Tree:
     """The parameters that minimise the free energy for this q. An empty component keeps those in `params`."""
-    if isinstance(model, CustomModel):
-        return call(_custom_m_step, model, params, data, q)
-    return call_with_q(_m_step, require_components(model, "m_step"), params, data, q)
+    if isinstance(model, ComponentModel):
+        return call_with_q(_m_step, model, params, data, q)
+    return call(_maximize_given, model, params, data, q)
 
 
 def free_energy(model: ComponentModel, params: Tree, data: Any, q: Tree) -> Array:
@@ -105,7 +104,7 @@ def require_components(model: Any, user: str) -> ComponentModel:
     """The model, if it is one that `user` has a meaning for."""
     if isinstance(model, ComponentModel):
         return model
-    advice = " A CustomModel has fit, init, e_step and m_step." if isinstance(model, CustomModel) else ""
+    advice = " A CustomModel has fit, init, e_step and m_step." if isinstance(model, Model) else ""
     raise ValueError(
         f"{user} needs a model with components, such as jaxem.Mixture(jaxem.Gaussian(), 3), "
         f"not a {type(model).__name__}.{advice}"
@@ -140,7 +139,7 @@ def _rows(model: Model, params: None, rows: Rows) -> Rows:
     return rows
 
 
-def _posterior(model: ComponentModel, params: Tree, rows: Rows) -> Tree:
+def _posterior(model: Model, params: Tree, rows: Rows) -> Tree:
     return model.posterior(params, rows)
 
 
@@ -156,7 +155,7 @@ def _m_step(model: ComponentModel, params: Tree, rows: Rows) -> Tree:
     return model.m_step(params, rows).params
 
 
-def _custom_m_step(model: CustomModel, params: Tree, rows: Whole, q: Tree) -> Tree:
+def _maximize_given(model: Model, params: Tree, rows: Any, q: Tree) -> Tree:
     return model.maximize_given(params, rows, q)
 
 

@@ -37,7 +37,8 @@ class Gradient(Descent, Algorithm):
         )
         length_of = model.ruler(start, rows, chart)
         gain, moved, blur = jax.vmap(lambda change: length_of(change, full.shares))(changes)
-        remaining = jnp.where(gain > 4 * (blur + full.noise**2), _SLOWNESS * gain, 0)
+        noise = full.noise * rows.total / rows.observations  # a row may be a whole sequence
+        remaining = jnp.where(gain > 4 * (blur + noise**2), _SLOWNESS * gain, 0)
         new = state.after(full.replace(params=params), gain, passes=2 + self.steps)
         stalled = (moved < 1e-4 * gain) & (remaining * rows.observations > 0.003)
         return new.replace(remaining=remaining, memory=memory, stalled=stalled)

@@ -106,7 +106,7 @@ class Informed(abc.ABC):
     """A family or gate whose units depend on the data, so that it takes them from its statistics."""
 
     @abc.abstractmethod
-    def information(self, about: Tree, stats: Stats) -> Information: ...
+    def information(self, about: Tree, stats: Stats) -> Patch | Information: ...
 
 
 class Chart(Node):

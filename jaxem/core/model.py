@@ -93,6 +93,14 @@ class Model(Node, abc.ABC):
     def log_likelihood(self, params: Tree, rows: Any) -> Array:
         """The weighted total, with all constants."""
 
+    def posterior(self, params: Tree, rows: Any) -> Tree:
+        """q, the E-step alone."""
+        raise ValueError(f"{type(self).__name__} has no E-step of its own.")
+
+    def maximize_given(self, params: Tree, rows: Any, q: Tree) -> Tree:
+        """The M-step alone, for a model without components. Others find q in their rows."""
+        raise ValueError(f"{type(self).__name__} has no M-step of its own.")
+
     def log_prior(self, params: Tree) -> Array | float:
         return 0.0
 

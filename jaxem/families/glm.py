@@ -9,16 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.core.chart import Information, Informed, flatten_blocks
-from jaxem.core.family import Estimate, Family, Faults, Values, any_in_row, as_matrix
+from jaxem.core.family import Estimate, Faults, Values
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.linalg import matvec
 from jaxem.core.linear import LinearParams, features, predictor, shear_of, steadied
 from jaxem.core.pytree import Tree, epsilon
 from jaxem.families.columnwise import is_count
 from jaxem.families.poisson import draw_counts
+from jaxem.families.regression import Pair, Regression
 from jaxem.families.special import deviance, remainder
-
-Pair = tuple[Array, Array]
 
 
 class GLMKernel(Kernel):
@@ -51,11 +50,8 @@ class GLMKernel(Kernel):
         return epsilon(centre) * size
 
 
-class GLM(Family, Informed):
-    """A response whose natural parameter is η = intercept + coefficients · covariates.
-
-    Observations are `(covariates, response)`, (n, p) and (n,). `missing=True` lets a response be NaN.
-    """
+class GLM(Regression, Informed):
+    """A response whose natural parameter is η = intercept + coefficients · covariates."""
 
     centre: Any = dataclasses.field(default_factory=lambda: None, init=False, repr=False)
 
@@ -110,31 +106,13 @@ class GLM(Family, Informed):
 
     # Observations.
 
-    def observe(self, x: Tree, dtype: Any) -> Pair:
-        name = type(self).__name__
-        if not isinstance(x, tuple) or len(x) != 2:
-            raise ValueError(f"{name} needs a tuple (covariates, response), of shapes (n, p) and (n,).")
-        covariates, response = (as_matrix(part, dtype, name) for part in x)
-        if response.shape[1] != 1:
-            raise ValueError(f"{name} needs a response of shape (n,), but got {response.shape}.")
-        return covariates, response[:, 0]
-
     def faults(self, x: Pair) -> Faults:
-        covariates, response = x
-        return {
-            "has a covariate that is NaN. Only a response may be missing": any_in_row(jnp.isnan, covariates),
-            **super().faults(x),
-            f"has a response that is not {self.support}": jnp.isfinite(response) & ~self.in_support(response),
-        }
-
-    def given(self, x: Pair) -> Array:
-        return x[0]
+        outside = jnp.isfinite(x[1]) & ~self.in_support(x[1])
+        return super().faults(x) | {f"has a response that is not {self.support}": outside}
 
     def sample(self, params: LinearParams, z: Array, key: Array, given: Tree) -> Pair:
-        shape = (len(z), params.coefficients.shape[1])
-        if given is None or (covariates := as_matrix(given, params.intercept.dtype, "given")).shape != shape:
-            raise ValueError(f"To sample from {type(self).__name__}, pass covariates of shape {shape} as given=.")
-        return covariates, self.draw(key, params.intercept[z] + jnp.sum(params.coefficients[z] * covariates, 1))
+        covariates, eta = self.given_predictors(params, z, given)
+        return covariates, self.draw(key, eta)
 
     def impute(self, params: LinearParams, x: Pair, q: Array) -> Pair:
         covariates, response = x

@@ -17,6 +17,7 @@ from jaxem.core.model import Statistics, Update
 from jaxem.core.pytree import Params, Tree, cast, float_type, static
 from jaxem.core.rows import Rows
 from jaxem.models import labels
+from jaxem.models.held import constrain_components
 from jaxem.models.mixture_options import as_family, checked_options
 from jaxem.models.mixture_passes import MixturePasses
 from jaxem.models.weights import ConstantGate, WeightParams
@@ -193,10 +194,8 @@ class Mixture(MixturePasses):
         return {params.value_names[0]: self.mixer.values(params.mixing), "components": read(params.components)}
 
     def constrain(self, params: MixtureParams) -> MixtureParams:
-        components = params.components
-        if self.fixed is not None and self._holds_components:
-            components = jax.tree.map(_hold, components, self.family.params(self.fixed["components"], self.k))
-        return MixtureParams(self.mixer.constrain(params.mixing), self.family.constrain(components, self.k))
+        components = constrain_components(self.family, self.k, params.components, self.fixed)
+        return MixtureParams(self.mixer.constrain(params.mixing), components)
 
     def log_prior(self, params: MixtureParams) -> Array:
         components = jnp.where(self.active[: self.k], self.family.log_prior(params.components), 0).sum()
@@ -236,9 +235,3 @@ class Mixture(MixturePasses):
         if self.background is not None:
             x = jnp.where((z == self.k)[:, None], self.background.draw(jax.random.fold_in(key, 2), x), x)
         return x, z
-
-
-def _hold(free: Array, held: Array) -> Array:
-    if free.shape != held.shape:
-        raise ValueError(f"The fixed components do not suit the data: a leaf has shape {held.shape}, not {free.shape}.")
-    return held.astype(free.dtype)

@@ -3,14 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxem.core.control import is_concrete
 from jaxem.core.family import check_names
 from jaxem.core.gate import Gate
-from jaxem.core.pytree import Params
-from jaxem.core.values import as_value_tree
+from jaxem.models.held import checked_components
 from jaxem.models.unlike import Unlike
 from jaxem.models.weights import ConstantGate, checked_fixed
 from jaxem.priors import Dirichlet
@@ -60,18 +57,5 @@ def _checked_fixed(model: Any) -> dict[str, Any]:
             raise ValueError("With a gate the weights depend on the row, so they cannot be fixed.")
         fixed["weights"] = checked_fixed(fixed["weights"], model.num_components)
     if "components" in fixed:
-        values, advice = fixed["components"], "To hold only some values, give fixed= to the family."
-        if any(map(_is_params, jax.tree.leaves(values, is_leaf=_is_params))):
-            values = model.family.stored_values(values)
-        fixed["components"] = values = as_value_tree(values)
-        if is_concrete(values) and any(np.isnan(leaf).any() for leaf in jax.tree.leaves(values)):
-            raise ValueError(f"Fixed components are held whole, but these hold NaN. {advice}")
-        try:
-            model.family.params(values, model.k)
-        except ValueError as error:
-            raise ValueError(f"Fixed components are held whole, and: {error} {advice}") from error
+        fixed["components"] = checked_components(model.family, model.k, fixed["components"])
     return fixed
-
-
-def _is_params(node: Any) -> bool:
-    return isinstance(node, Params)

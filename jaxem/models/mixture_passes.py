@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.scipy.special import xlogy
 
 from jaxem.core.assign import Assign, arg_max, posterior_assignment, softmax
@@ -16,9 +16,10 @@ from jaxem.core.kernel import Kernel
 from jaxem.core.latent import RowwiseModel, Terms
 from jaxem.core.model import Statistics
 from jaxem.core.pytree import Tree, epsilon
-from jaxem.core.rows import Rows, Tile, across
-from jaxem.core.sampling import draw, relative
+from jaxem.core.rows import Rows, Tile
+from jaxem.core.sampling import draw
 from jaxem.models import labels
+from jaxem.models.interest import combine, misfit, remoteness
 
 T = TypeVar("T")
 
@@ -161,15 +162,9 @@ class MixturePasses(RowwiseModel):
         return jax.tree.map(lambda term: term / rows.total, sums.replace(prior=-self.log_prior(params)))
 
     def subsample(self, params: Tree, rows: Rows, size: int, key: Array) -> Rows:
-        data, axis_name = rows.data(), rows.axis_name
-
-        def mean(score: Array) -> Array:
-            return across(lax.psum, jnp.tensordot(data.weights / rows.total, score, 1), axis_name)
-
+        units, axis_name = self.units(rows), rows.axis_name
         if params is None:
-            points = jnp.nan_to_num(self.family.points(data.x).astype(rows.dtype))
-            squares = jnp.square(points - mean(points))
-            scores = [squares @ jnp.nan_to_num(1 / mean(squares), posinf=0)]
+            scores = [remoteness(self.family.points(units.x), units, axis_name)]
         else:
             rarity = 1 / (jnp.exp(self.mixer.log_shares(params.mixing, self.num_components)) + 1 / rows.count)
 
@@ -178,11 +173,8 @@ class MixturePasses(RowwiseModel):
                 return jnp.sum(q * rarity[:, None], 0), log_prob
 
             rare, log_prob = self.map_joint(params, rows, assess, precise=True)
-            scores = [rare, jnp.clip(mean(log_prob) - log_prob, 0, 1e3) ** 3]
-        if data.labels is not None:  # a few labelled rows decide which component is which
-            scores.append((labels.favourites(data.labels) >= 0).astype(rows.dtype))
-        interest = 1 + jnp.stack([relative(score, data.weights, axis_name) for score in scores]).sum(0) / 2
-        return self.prepare(draw(data, interest, size, key, axis_name), rows.dtype)
+            scores = [rare, misfit(log_prob, units, axis_name)]
+        return self.prepare(draw(rows.data(), combine(scores, units, axis_name), size, key, axis_name), rows.dtype)
 
 
 def _weighted_q(tile: Tile) -> Array:
