@@ -1,7 +1,7 @@
 """Exponential families of single cells, with columns that are independent given the component.
 
-A cell's log density is base(x) + constant + Σ coefficient · feature(x), so a pass is one matrix product each
-way. Where those terms cancel, a careful kernel evaluates each cell about each component instead.
+A cell's log density is base(x) + constant + Σ coefficient · feature(x), so a pass is a few matrix products.
+Where those terms cancel, a careful kernel evaluates each cell about each component instead.
 """
 
 import abc
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.core.family import Estimate
-from jaxem.core.kernel import Kernel, LinearKernel, Stats
+from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.pytree import Tree, cast, epsilon
 from jaxem.families.columnwise import Columnwise, num_columns
 
@@ -99,33 +99,40 @@ class CellFamily(Columnwise):
         return jax.tree.map(lambda leaf: jnp.where(seen, leaf, _STAND_IN), x), seen
 
 
-class FeatureKernel(LinearKernel):
-    """The features are 1, the family's for each column, and with missing cells a 1 for each that was seen."""
+class FeatureKernel(Kernel):
+    """A matrix product each way for each feature. Joined into one array, features would not be vectorised.
+
+    With missing cells the last feature is 1 for each cell that was seen, and carries the constant.
+    """
 
     family: CellFamily
     params: Tree
+    constant: Array
+    coefficients: list[Array]
     error: Any
 
     @classmethod
     def of(cls, family: CellFamily, params: Tree, error: Any = 0.0) -> "FeatureKernel":
         constant, coefficients = family.natural(params)
-        total = constant.sum(1, keepdims=True)
-        parts = [jnp.zeros_like(total), *coefficients, constant] if family.missing else [total, *coefficients]
-        return cls(jnp.concatenate(parts, 1), family, params, error)
+        if family.missing:
+            constant, coefficients = jnp.zeros_like(constant), [*coefficients, constant]
+        return cls(family, params, constant.sum(1, keepdims=True), list(coefficients), error)
 
-    def view(self, x: Tree) -> Array:
+    def view(self, x: Tree) -> list[Array]:
         x, seen = self.family.split(x)
-        parts = [masked(feature, seen) for feature in self.family.features(x)]
-        if seen is not None:
-            parts.append(seen.astype(parts[0].dtype))
-        return jnp.concatenate([jnp.ones_like(parts[0][:1]), *parts])
+        features = [masked(feature, seen) for feature in self.family.features(x)]
+        return features if seen is None else [*features, seen.astype(self.constant.dtype)]
 
-    def statistics(self, sums: Array) -> Stats:
-        stats: Stats = {"count": sums[0]}
-        parts = list(sums[1:].reshape(-1, num_columns(self.params), sums.shape[1]).mT)
-        if self.family.missing:
-            stats["seen"] = parts.pop()
-        return stats | {"moments": list(self.family.centre(self.params, stats.get("seen", sums[0][:, None]), parts))}
+    def log_prob(self, features: list[Array]) -> Array:
+        return sum((a @ b for a, b in zip(self.coefficients, features, strict=True)), self.constant)
+
+    def sums(self, features: list[Array], q: Array) -> list[Array]:
+        return [q.sum(1), *(feature @ q.T for feature in features)]
+
+    def statistics(self, sums: list[Array]) -> Stats:
+        count, *parts = (total.T for total in sums)
+        stats = {"count": count, "seen": parts.pop()} if self.family.missing else {"count": count}
+        return stats | {"moments": list(self.family.centre(self.params, stats.get("seen", count[:, None]), parts))}
 
     def noise(self) -> Array | float:
         return self.error

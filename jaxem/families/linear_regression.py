@@ -232,7 +232,9 @@ class ResidualKernel(Kernel):
         return self._moments(constant, offsets, (prior.mean - locations) / params.scale[:, None], strength)
 
     def _moments(self, constant: Array, offsets: Array, residuals: Array, weights: Array) -> Array:
-        v = jnp.concatenate([constant[:, None], matmul(self.whitening, offsets), residuals[:, None]], 1)
+        # Fused with the concatenation, the parts would not be vectorised.
+        parts = lax.optimization_barrier([constant[:, None], matmul(self.whitening, offsets), residuals[:, None]])
+        v = jnp.concatenate(parts, 1)
         return (weights[:, None] * v) @ v.mT
 
     def noise(self) -> Array:
