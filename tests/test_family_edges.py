@@ -6,7 +6,7 @@ import optax
 import pytest
 from laws import assert_stationary
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import optimize, special, stats
 
 import jaxem
 from jaxem import priors
@@ -71,13 +71,15 @@ def test_beta_shapes_from_tiny_to_huge(rng):
     assert_allclose(np.sum(np.asarray(jaxem.log_prob(model, params, x), float)), total(1, 1).sum(), atol=0.05)
 
 
-@pytest.mark.parametrize(("d", "kappa"), [(2, 0.3), (2, 1e6), (100, 200.0)])
+@pytest.mark.parametrize(("d", "kappa"), [(2, 0.3), (2, 1e6), (300, 200.0)])
 def test_directions_in_few_and_many_dimensions(d, kappa, rng):
     truth = stats.vonmises_fisher(np.eye(d)[1], kappa)
     x = rounded(truth.rvs(300, random_state=rng))
     model, params, _ = estimate(jaxem.VonMisesFisher(), x, direction=np.eye(d)[0], concentration=1.0)
     x = x / np.linalg.norm(x.astype(float), axis=1, keepdims=True)
-    fitted = stats.vonmises_fisher(*stats.vonmises_fisher.fit(x))
+    length = np.linalg.norm(x.mean(0))
+    best = optimize.brentq(lambda c: special.ive(d / 2, c) / special.ive(d / 2 - 1, c) - length, kappa / 9, kappa * 9)
+    fitted = stats.vonmises_fisher(x.mean(0) / length, best)
     assert_allclose(params.components.concentration, fitted.kappa, rtol=1e-3)
     assert_allclose(jaxem.log_prob(model, params, rounded(x)), fitted.logpdf(x), atol=2e-3)
 
