@@ -19,7 +19,7 @@ CASES = {
         "Student-t, diag": jaxem.StudentT("diag"),
         **{code: jaxem.Gaussian(code) for code in CODES if code not in ("VVV", "VVI")},
     },
-    (200_000, 16, 16): {"Student-t": jaxem.StudentT(), "VEV": jaxem.Gaussian("VEV"), "VVE": jaxem.Gaussian("VVE")},
+    (200_000, 16, 16): {"Student-t": jaxem.StudentT()},
 }
 
 
@@ -29,7 +29,7 @@ def iteration(family, x, start):
     if isinstance(family, jaxem.StudentT):
         values["df"] = 10.0
     options = {"init": model.params(weights=start.weights, components=values), "algorithm": jaxem.EM(), "tol": 0}
-    return 1e3 * per_iteration(lambda steps: jaxem.fit(model, x, max_steps=steps, **options).params)
+    return 1e3 * per_iteration(lambda steps: jaxem.fit(model, x, max_steps=steps, **options).params, repeats=1)
 
 
 def beside_the_plain_gaussian(shape, cases):

@@ -86,11 +86,8 @@ def _solve_known(matrix: Array, right: list[Array], known: Array) -> tuple[Array
     roots: list[Array] = []
     forward: list[Array] = []
     solution: list[Array] = []
-    present = known.astype(matrix.dtype)
 
     def divide(value: Array, j: int) -> Array:
-        if j == 0:  # the first pivot is 1, and the first column is cheaper to redo than to load
-            return value * present[0]
         shape = jnp.broadcast_shapes(value.shape, roots[j].shape)
         return value / jnp.where(known[j], jnp.broadcast_to(roots[j], shape), jnp.inf)
 
@@ -101,6 +98,7 @@ def _solve_known(matrix: Array, right: list[Array], known: Array) -> tuple[Array
         forward.append(divide(value - sum(column[0] * u for column, u in zip(earlier, forward, strict=True)), j))
     for j in reversed(range(len(right))):
         solution.insert(0, divide(forward[j] - sum(columns[j][i] * a for i, a in enumerate(solution)), j))
+    present = known.astype(matrix.dtype)  # a kernel that both converts a mask and chooses by it does not vectorise
     volume = math.prod(root * present[j] + (1 - present[j]) for j, root in enumerate(roots))
     distance = sum(u**2 for u in forward) * volume / volume  # a quotient, and so stored
     return jnp.stack(solution, 1), jnp.asarray(distance), jnp.asarray(volume)
