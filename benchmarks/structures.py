@@ -23,13 +23,20 @@ CASES = {
 }
 
 
+@jax.jit
+def em(model, params, rows, steps):
+    """The steps that `fit` takes, without the driver, which would double the time spent compiling."""
+    with jax.default_matmul_precision("highest"):
+        return jax.lax.fori_loop(0, steps, lambda _, params: model.update(params, rows).params, params)
+
+
 def iteration(family, x, start):
     """Milliseconds, from the start's weights, means and unit covariances."""
     model, values = jaxem.Mixture(family, len(start.weights)), {"mean": start.means, "cholesky": start.covariances}
     if isinstance(family, jaxem.StudentT):
         values["df"] = 10.0
-    options = {"init": model.params(weights=start.weights, components=values), "algorithm": jaxem.EM(), "tol": 0}
-    return 1e3 * per_iteration(lambda steps: jaxem.fit(model, x, max_steps=steps, **options).params, repeats=1)
+    params, rows = model.params(weights=start.weights, components=values), jaxem.prepare(model, x)
+    return 1e3 * per_iteration(lambda steps: em(model, params, rows, steps), repeats=1)
 
 
 def beside_the_plain_gaussian(shape, cases):

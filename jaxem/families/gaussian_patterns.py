@@ -100,5 +100,4 @@ def _solve_known(matrix: Array, right: list[Array], known: Array) -> tuple[Array
         solution.insert(0, divide(forward[j] - sum(columns[j][i] * a for i, a in enumerate(solution)), j))
     present = known.astype(matrix.dtype)  # a kernel that both converts a mask and chooses by it does not vectorise
     volume = math.prod(root * present[j] + (1 - present[j]) for j, root in enumerate(roots))
-    distance = sum(u**2 for u in forward) * volume / volume  # a quotient, and so stored
-    return jnp.stack(solution, 1), jnp.asarray(distance), jnp.asarray(volume)
+    return jnp.stack(solution, 1), jnp.asarray(sum(u**2 for u in forward)), jnp.asarray(volume)
