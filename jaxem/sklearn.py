@@ -160,8 +160,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
                 raise ValueError(f"{name} must be {what} of at least {least}, not {value!r}.")
 
     def _model(self, k: int) -> jaxem.Mixture:
-        floor = {"min_variance": float(self.reg_covar)} if self.reg_covar else {}
-        return jaxem.Mixture(jaxem.Gaussian(self.covariance_type, **floor), k)
+        return jaxem.Mixture(jaxem.Gaussian(self.covariance_type, min_variance=float(self.reg_covar) or None), k)
 
     def _solve(self, X: np.ndarray, weights: np.ndarray, warm: bool) -> jaxem.Result:
         model, data, method = self._model(self.n_components), _padded(X, weights), _STARTS[self.init_params]

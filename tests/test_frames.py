@@ -91,6 +91,22 @@ def test_columns_are_matched_by_name_and_levels_by_value(animals):
     assert_array_equal(jaxem.log_prob(model, result.params, in_order), expected)
 
 
+def test_marginal_and_conditional_by_name_multiply_to_the_joint(animals):
+    frame, model, result = animals
+    row, known = frame.iloc[[3]], ["coat", "length"]
+    seen = jaxem.log_prob(*jaxem.marginal(model, result.params, known), row)
+    rest = jaxem.log_prob(*jaxem.condition(model, result.params, row, known), row)
+    assert_allclose(seen + rest, jaxem.log_prob(model, result.params, frame)[3], rtol=1e-5)
+    with pytest.raises(ValueError, match="no column 'width'"):
+        jaxem.marginal(model, result.params, ["width"])
+
+
+def test_a_list_of_frames_is_an_hmms_sequences(animals):
+    frame, model, _ = animals
+    encoded = jaxem.encode(jaxem.HMM(model.family, 2), [frame[:5], frame.iloc[5:8, ::-1]])
+    assert_allclose(encoded.x["numeric"][1, :3], frame[["mass", "length"]][5:8], rtol=1e-6)
+
+
 @either_library
 def test_weights_may_be_a_series(frame_of, animals):
     frame, model, result = animals

@@ -13,6 +13,7 @@ from scipy import stats
 
 import jaxem
 from jaxem import plot
+from jaxem.plot.search import _labels
 
 matplotlib.use("agg")
 
@@ -126,6 +127,12 @@ def test_the_criterion_the_history_and_the_restarts(faithful, key):
     assert_array_equal(plot.restarts(result).lines[0].get_ydata(), result.runs.log_likelihood)
     with pytest.raises(ValueError, match="no history"):
         plot.history(result.replace(history=np.zeros(0)))
+
+
+def test_the_legend_names_only_what_differs_between_products():
+    frame = pd.DataFrame({"mass": [1.5, 2.5], "coat": ["plain", "spotted"]})
+    families = [jaxem.family_for(frame, numeric=jaxem.Gaussian(name)) for name in ("diag", "full")]
+    assert _labels([jaxem.Mixture(family, 2) for family in families]) == ["diag", "full"]
 
 
 @pytest.mark.parametrize(

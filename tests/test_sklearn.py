@@ -66,6 +66,14 @@ def test_float32_stays_float32_under_x64(overlapping, x64):
     assert {ours.means_.dtype, ours.precisions_.dtype, ours.score_samples(x).dtype} == {np.dtype(np.float32)}
 
 
+def test_reg_covar_is_a_floor_and_without_it_a_collapse_warns(overlapping):
+    x = overlapping * [1, 0]
+    with pytest.warns(jaxem.FitWarning, match="reg_covar"):
+        GaussianMixture(random_state=0).fit(x)
+    floored = GaussianMixture(reg_covar=0.01, means_init=[[0, 0]]).fit(x)
+    assert_allclose(floored.covariances_[0], np.diag([x[:, 0].var(), 0.01]), rtol=1e-6, atol=1e-12)
+
+
 def test_sample_weight_is_repetition(overlapping, rng):
     counts = rng.integers(0, 3, len(overlapping))
     rows = np.repeat(overlapping, counts, axis=0)

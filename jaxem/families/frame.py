@@ -32,6 +32,9 @@ class FrameFamily(Product):
         if (parts := {column.part for column in self.columns}) != set(self.families):
             raise ValueError(f"The columns belong to {sorted(parts)}, but the families are {sorted(self.families)}.")
 
+    def _shown(self) -> dict[str, Any]:
+        return {"families": self.families, "columns": [column.name for column in self.columns]}
+
     def columns_of(self, part: str) -> tuple[Column, ...]:
         """The columns of one part, in the order of its values."""
         return tuple(column for column in self.columns if column.part == part)

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxem.analysis.selection import Selection
 from jaxem.analysis.table import describe
+from jaxem.families.product import Product
 from jaxem.fitting.result import Result, Status
 from jaxem.plot.style import axes_or_new, colours, legend
 
@@ -79,9 +80,12 @@ def criterion(selection: Selection, *, ax: Axes | None = None) -> Axes:
 
 
 def _labels(models: list[Any]) -> list[str]:
-    """The shortest kind of name that tells the models apart."""
-    structures = [getattr(model.family, "covariance", "") for model in models]
-    for labels in (structures, [type(model.family).__name__ for model in models], [describe(m.family) for m in models]):
+    """The shortest kind of name that tells the models apart. Of products, only the members that differ are named."""
+    members = [model.family.families if isinstance(model.family, Product) else {"": model.family} for model in models]
+    shared = set.intersection(*({(part, repr(family)) for part, family in own.items()} for own in members))
+    distinct = [[family for part, family in own.items() if (part, repr(family)) not in shared] for own in members]
+    for name in (lambda family: getattr(family, "covariance", ""), lambda family: type(family).__name__, describe):
+        labels = [" ".join(map(name, families)).strip() for families in distinct]
         if all(labels) and len(set(labels)) == len(models):
             return labels
     return [describe(model.replace(k=None)) for model in models]
