@@ -2,13 +2,13 @@
 
 Mixtures that differ only in k are padded to the largest with inactive components, and share one compiled fit.
 So do those that differ in the structure of their covariances. Each such group compiles in another thread,
-while the next is traced and the last one runs.
+while others are traced or run.
 """
 
 import collections
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -155,7 +155,7 @@ def _compile_ahead(
 ) -> Iterator[tuple[list[_Candidate], Callable[..., Fitted]]]:
     """Each group with its compiled fit. Tracing stays in this thread, whose JAX settings it must see."""
     waiting = collections.deque(groups)
-    started: collections.deque[tuple[list[_Candidate], Future[Any]]] = collections.deque()
+    started: dict[Future[Any], list[_Candidate]] = {}
     with ThreadPoolExecutor(_AHEAD) as pool:
         while waiting or started:
             while waiting and len(started) <= _AHEAD:
@@ -169,10 +169,9 @@ def _compile_ahead(
                         for candidate in group:
                             report(candidate.index, error)
                 else:
-                    started.append((group, pool.submit(lowered.compile)))
-            if started:
-                group, future = started.popleft()
-                yield group, future.result()
+                    started[pool.submit(lowered.compile)] = group
+            for future in wait(started, return_when=FIRST_COMPLETED).done:
+                yield started.pop(future), future.result()
 
 
 @compiled()
