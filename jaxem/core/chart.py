@@ -99,7 +99,9 @@ class Information(Node):
         flat = flat if self.shear is None else flat + matvec(self.shear, flat)
         leaves, structure = jax.tree.flatten(like)
         parts = jnp.split(flat, np.cumsum([leaf.size // len(flat) for leaf in leaves[:-1]], dtype=int), axis=1)
-        return structure.unflatten([part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)])
+        return jax.tree.unflatten(
+            structure, [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
+        )
 
 
 class Informed(abc.ABC):

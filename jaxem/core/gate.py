@@ -27,6 +27,7 @@ class Gate(Node, abc.ABC):
         fixed: (m,) weights to hold, with NaN for free.
     """
 
+    _: dataclasses.KW_ONLY
     included: Any = from_mixture()
     prior: Any = from_mixture()
     fixed: Any = from_mixture()
