@@ -73,7 +73,8 @@ def encode(model: Model, frame: Any) -> Any:
 
 def _named_parts(frame: Any, families: Mapping[Any, Family]) -> tuple[dict[str, Family], dict[str, str]]:
     """The user's families by the name of their part, and the part of each column that they claim."""
-    parts, owners = {}, {}
+    parts: dict[str, Family] = {}
+    owners: dict[str, str] = {}
     for key, family in families.items():
         names = list(sources(frame, [str(name) for name in (key if isinstance(key, tuple) else [key])]))
         if twice := [name for name in names if name in owners]:

@@ -155,7 +155,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             value, kind = getattr(self, name), numbers.Integral if name in whole else numbers.Real
             if value is None and name in ("tol", "max_iter", "n_init"):
                 continue
-            if not (isinstance(value, kind) and least <= value < np.inf):
+            if not (isinstance(value, kind) and least <= float(value) < np.inf):
                 what = "an integer" if name in whole else "a number"
                 raise ValueError(f"{name} must be {what} of at least {least}, not {value!r}.")
 
@@ -299,7 +299,7 @@ def _flat_values(model: jaxem.Mixture, params: Tree) -> Values:
 
 def _covariance_factor(factor: np.ndarray) -> np.ndarray:
     """The Cholesky factors of (F Fᵀ)⁻¹, without squaring the condition of F."""
-    upper = np.linalg.qr(np.linalg.inv(factor), mode="r")
+    upper = np.linalg.qr(np.linalg.inv(factor)).R
     return upper.mT * np.sign(np.diagonal(upper, axis1=1, axis2=2))[:, None]
 
 

@@ -34,7 +34,7 @@ def states(
         look = {"facecolor": palette[state], "alpha": 0.35, "label": f"state {state}"}
         bands.append(ax.broken_barh(runs[path[starts] == state], (0, 1), transform=ax.get_xaxis_transform(), **look))
     values = series.values[steps]
-    ax.plot(values, color="black", linewidth=0.8, **({"linestyle": "", "marker": "."} if series.levels else {}))
+    ax.plot(values, "." if series.levels else "-", color="black", linewidth=0.8)
     if not np.isnan(values).all():  # the bands' heights are not data
         low, high = np.nanmin(values), np.nanmax(values)
         margin = 0.05 * (high - low) or 0.5

@@ -14,6 +14,7 @@ from jaxem.core.pytree import Tree
 from jaxem.core.rows import Rows
 from jaxem.families.frame import FrameFamily
 from jaxem.families.noisy_gaussian import NoisyGaussian
+from jaxem.models.hmm import HMM
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Table:
 
 def _assign(model: ComponentModel, params: Tree, rows: Rows) -> tuple[Any, ...]:
     units, q = model.units(rows), model.posterior(params, rows)
-    q = getattr(q, "marginals", q).reshape(len(units.weights), -1)
+    q = (q.marginals if isinstance(model, HMM) else q).reshape(len(units.weights), -1)
     x = getattr(units.x, "raw", units.x)  # unlike components each have their own view
     return x, units.weights, model.predict(params, rows), units.weights @ q / units.weights.sum()
 
