@@ -114,7 +114,7 @@ class Columnwise(Family):
         def error(leaf: Array, amount: Array) -> Array:
             return jnp.sum(amount * jnp.square(eps * (1 + jnp.abs(leaf))) + eps * jnp.sqrt(amount), 1)
 
-        return sum(jax.tree.leaves(jax.tree.map(error, params, self.information(params))))
+        return jax.tree.reduce(operator.add, jax.tree.map(error, params, self.information(params)))
 
 
 def num_columns(params: Tree) -> int:

@@ -77,7 +77,7 @@ class Gamma(CoupledFamily):
         log_ratio, off = jnp.log(jnp.maximum(means[0], eps**4)), ratio_deviance(means[0])
         # The log of the mean less the mean of the logs.
         spread = jnp.maximum(means[1] - off, lax.stop_gradient(8 * eps * means[1]) + eps / 64)
-        extra, shrink = 0.0, 0.0
+        extra = shrink = jnp.zeros_like(spread)
         if prior is not None:
             extra = (prior.shape - 1) / weight
             shrink = jnp.logaddexp(0, jnp.log(prior.rate / weight) - about.log_mean - log_ratio)

@@ -76,7 +76,7 @@ class VonMisesFisher(Family):
         gap = jnp.maximum(old_gap + jnp.sum(turn * (turn / 2 - offset), 1), floor)
 
         def newton(_: int, kappa: Array) -> Array:
-            _, mean, variance = gap_moments(kappa, d)
+            mean, variance = gap_moments(kappa, d)[1:]
             return jnp.maximum(kappa + (mean - gap) / variance, LEAST)
 
         length = jnp.maximum(1 - gap, LEAST)
