@@ -112,9 +112,6 @@ class ExpandedKernel(LinearKernel):
             i, j = np.r_[np.zeros(d + 1, int), 1 : d + 1], np.r_[0 : d + 1, 1 : d + 1]
         else:
             i, j = np.triu_indices(d + 1)
-        if d <= 2:  # choosing beats gathering, most of all under vmap
-            left, right = (jnp.where(n[:, None] == 0, 1, jnp.where(n[:, None] == 1, y[0], y[-1])) for n in (i, j))
-            return lax.optimization_barrier(left * right)
         # Without the barrier XLA would work out y anew for every product.
         y = lax.optimization_barrier(jnp.concatenate([jnp.ones_like(y[:1]), y]))
         return y[i] * y[j]
