@@ -17,7 +17,7 @@ import jax, numpy as np
 address, rank = sys.argv[1], int(sys.argv[2])
 jax.config.update("jax_cpu_collectives_implementation", "gloo")
 jax.distributed.initialize(
-    address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address, initialization_timeout=300
+    address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
 )
 import jaxem
 

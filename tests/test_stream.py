@@ -46,6 +46,11 @@ def test_weights_mixed_types_and_a_reused_buffer(overlapping):
     assert_allclose(result.log_likelihood, stream(x).log_likelihood, atol=0.02)
 
 
+def test_float64_stays_float64(overlapping, x64):
+    result = stream(overlapping, algorithm=jaxem.EM(), tol=0, max_steps=1)
+    assert_allclose(result.log_likelihood, jaxem.log_prob(MODEL, result.params, overlapping).sum(), rtol=1e-13)
+
+
 def test_starts_see_all_of_a_sorted_memory_map(rng, key, tmp_path, monkeypatch):
     monkeypatch.setattr(sample, "_MOST_ROWS", 4096)
     x = rng.normal(size=(2**16, 2)).astype(np.float32)

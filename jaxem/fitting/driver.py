@@ -67,7 +67,7 @@ def advance(model: Model, rows: Any, run: Run, plan: Plan, to_beat: Array | None
         show_step(new.energy, rows)
     steps = run.steps + 1
     tol = jnp.where(plan.tol < 0, default_tolerance(rows), plan.tol)
-    progress = run.progress.after(new, measure(plan.stop, model, old, new) < tol, steps)
+    progress = run.progress.after(new, measure(plan.stop, model, rows, old, new) < tol, steps)
 
     finite = jnp.isfinite(new.energy)
     # A start may lie under a floor, and a floor may move with its component.
@@ -80,7 +80,10 @@ def advance(model: Model, rows: Any, run: Run, plan: Plan, to_beat: Array | None
         Status.MAX_STEPS: steps >= plan.max_steps,
     }
     if to_beat is not None:
-        verdicts[Status.DROPPED] = new.energy - 10 * jnp.maximum(new.remaining, old.remaining / 4) > to_beat
+        lags = new.energy - 10 * jnp.maximum(new.remaining, old.remaining / 4) > to_beat
+        # A run can crawl along a floor for thousands of steps, and would rank behind a sound one anyway.
+        spike = new.floored > jnp.min(jnp.where(model.active, new.floored, new.floored.max()))
+        verdicts[Status.DROPPED] = lags | (jnp.isfinite(to_beat) & (steps > 100) & jnp.any(spike & model.active))
     status = jnp.int32(RUNNING)
     for verdict, holds in reversed(verdicts.items()):
         status = jnp.where(holds, jnp.int32(verdict), status)

@@ -19,7 +19,7 @@ def default_tolerance(rows: Any) -> Array:
     return jnp.maximum(0.003 / rows.observations, epsilon(rows.total) ** 1.5)
 
 
-def measure(rule: Rule, model: Model, old: State, new: State) -> Array:
+def measure(rule: Rule, model: Model, rows: Any, old: State, new: State) -> Array:
     """The quantity that the rule holds against `tol`."""
     if callable(rule):
         value = jnp.asarray(rule(old, new))
@@ -29,7 +29,7 @@ def measure(rule: Rule, model: Model, old: State, new: State) -> Array:
     if rule == "energy":
         return jnp.abs(old.energy - new.energy)
     if rule == "params":
-        return jnp.sqrt(model.squared_length(old.params, subtract(new.params, old.params), new.shares))
+        return jnp.sqrt(model.ruler(old.params, rows)(subtract(new.params, old.params), new.shares))
     before, after = (-jnp.sum(s.shares * jnp.log(jnp.maximum(s.shares, 1e-30))) for s in (old, new))
     return jnp.where(jnp.isfinite(old.energy), jnp.abs(after - before), jnp.inf)
 

@@ -56,9 +56,9 @@ def fit_stream(
     Args:
         batches: A function that returns a fresh iterator of batches, each of any size and of any kind that `fit`
             takes. Or a list of batches; or an array or `Data` to read in slices, such as a memory map.
-        algorithm: `Squarem()`, `QuasiNewton()`, `EM()` or `Online(batch_size)`. `Online` with `max_steps=1` starts from the first
-            block and fits in a single pass. It also takes an iterator that can be read only once; the
-            log-likelihood, which needs another pass, is then NaN.
+        algorithm: `Squarem()`, `QuasiNewton()`, `EM()` or `Online(batch_size)`. `Online` with `max_steps=1` starts
+            from the first block and fits in a single pass. It also takes an iterator that can be read only once;
+            the log-likelihood, which needs another pass, is then NaN.
         checkpoint: A file to rewrite after each step. If it exists, the fit goes on from it.
         block_size: The number of rows to compute on at a time. The default takes a few megabytes on a CPU.
 

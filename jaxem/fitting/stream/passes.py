@@ -4,7 +4,9 @@ The driver and the algorithms call these with `jit` switched off, so that their 
 switches it on again for its own work.
 """
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -64,7 +66,7 @@ class Streamed(Model):
 
     @jax.disable_jit(False)
     def _sum(self, method: str, params: Tree, stream: Stream) -> Any:
-        return _compensated_sum(lambda _, rows: _call(self.model, method, params, rows), stream)
+        return _compensated_sum(_two_at_a_time(lambda rows: _call(self.model, method, params, rows), stream))
 
 
 @compiled("method")
@@ -72,10 +74,26 @@ def _call(model: ComponentModel, method: str, *args: Any) -> Any:
     return getattr(model, method)(*args)
 
 
-def _compensated_sum(function: Callable[[Any, Rows], Tree], stream: Stream) -> Tree:
+def _two_at_a_time(function: Callable[[Rows], Tree], stream: Stream) -> Iterator[Tree]:
+    """The function of each block, in order. One block leaves a CPU's cores partly idle, so threads overlap two."""
+    x64, device = jax.enable_x64.value, jax.default_device.value  # each thread has its own
+
+    def work(rows: Rows) -> Tree:
+        with jax.enable_x64(x64), jax.default_device(device):
+            return jax.block_until_ready(function(rows))
+
+    with ThreadPoolExecutor(2) as pool:
+        pending: deque[Future[Tree]] = deque()
+        for number, (_, rows) in enumerate(stream.read()):
+            pending.append(pool.submit(work, rows))
+            if number == 0 or len(pending) > 2:  # the first goes alone, as it may have to compile
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _compensated_sum(terms: Iterable[Tree]) -> Tree:
     sums = None
-    for block, rows in stream.read():
-        term = function(block, rows)
+    for term in terms:
         sums = _add(*(sums or zeros_like((term, term))), term)
     return sums and sums[0]
 
@@ -111,7 +129,7 @@ class StreamedOnline(Algorithm):
             return sums
 
         with jax.disable_jit(False):
-            log_likelihood, noise = _compensated_sum(absorb, stream)
+            log_likelihood, noise = _compensated_sum(absorb(*pair) for pair in stream.read())
             if not window.update.shares.any():  # the stream ended before the first M-step
                 window = window.replace(update=_call(inner, "maximize", window.anchor, window.stats))
             count = -(-stream.size // online.batch_size)
