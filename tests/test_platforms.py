@@ -70,7 +70,7 @@ ALGORITHMS = [
     jaxem.Hard(),
     jaxem.Stochastic(),
     jaxem.Annealed(),
-    *([jaxem.Sparse(1)] if jaxem.Sparse else []),
+    jaxem.Sparse(1),
 ]
 
 

@@ -43,7 +43,7 @@ def test_weights_mixed_types_and_a_reused_buffer(overlapping):
     result = stream(batches)
     assert result.converged
     assert_allclose(result.log_likelihood, jaxem.log_prob(MODEL, result.params, x).sum(), rtol=1e-6)
-    assert_allclose(result.log_likelihood, stream(x).log_likelihood, atol=0.02)
+    assert_allclose(result.log_likelihood, stream(x, algorithm=jaxem.QuasiNewton()).log_likelihood, atol=0.02)
 
 
 def test_float64_stays_float64(overlapping, x64):

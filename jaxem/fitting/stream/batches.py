@@ -43,7 +43,8 @@ def release(batch: Any) -> None:
     """Unmap what was read of a batch's files, so that a file larger than memory does not fill this process's."""
     for leaf in jax.tree.leaves(batch, is_leaf=lambda node: isinstance(node, list)):
         if isinstance(leaf, np.memmap) and leaf.mode == "r" and leaf.size and hasattr(mmap, "MADV_DONTNEED"):
-            (low, high), mapping = byte_bounds(leaf), leaf
+            low, high = byte_bounds(leaf)
+            mapping: Any = leaf
             while isinstance(mapping, np.ndarray):
                 mapping = mapping.base
             origin = byte_bounds(np.frombuffer(mapping, np.uint8))[0]

@@ -61,6 +61,7 @@ class Block:
         return f"Row {first + row - here} of batch {number}"
 
 
+@jax.tree_util.register_static  # algorithms map over their rows, and must find no leaves here
 class Stream:
     """What a model's passes read in place of `Rows`. The totals are those of the first pass, as far as it has come.
 

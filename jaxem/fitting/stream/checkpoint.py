@@ -42,7 +42,7 @@ class Checkpoint:
 
     def restore(self, like: Tree) -> Tree:
         """The saved state, which has the structure of `like`. Call it after the whole stream has been added."""
-        structure = jax.tree.structure(like)
+        structure: Any = jax.tree.structure(like)
         if self.saved is None or len(self.saved) != structure.num_leaves + 2:
             raise ValueError(f"The checkpoint {self.path} is from another version of jaxem. Delete it to start anew.")
         if int(self.saved["checksum"]) != self.checksum:

@@ -4,6 +4,7 @@ The driver and the algorithms call these with `jit` switched off, so that their 
 switches it on again for its own work.
 """
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -57,8 +58,8 @@ class Streamed(Model):
     def log_prior(self, params: Tree) -> Array:
         return self._run("log_prior", params)
 
-    def squared_length(self, about: Tree, change: Tree, shares: Array) -> Array:
-        return self._run("squared_length", about, change, shares)
+    def ruler(self, about: Tree, rows: Stream) -> Callable[[Tree, Array], Array]:
+        return jax.disable_jit(False)(functools.partial(_squared_length, self.model, about, rows.first))
 
     @jax.disable_jit(False)
     def _run(self, method: str, *args: Any) -> Any:
@@ -72,6 +73,11 @@ class Streamed(Model):
 @compiled("method")
 def _call(model: ComponentModel, method: str, *args: Any) -> Any:
     return getattr(model, method)(*args)
+
+
+@compiled()
+def _squared_length(model: ComponentModel, about: Tree, rows: Rows, change: Tree, shares: Array) -> Array:
+    return model.ruler(about, rows)(change, shares)
 
 
 def _two_at_a_time(function: Callable[[Rows], Tree], stream: Stream) -> Iterator[Tree]:
