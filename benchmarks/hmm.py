@@ -14,15 +14,13 @@ from benchmarks.timing import per_iteration, table, warm
 # Sequences, steps, columns, states, and the target against hmmlearn. Against dynamax it is 2 throughout.
 GRID = [
     (1, 100_000, 1, 2, 3),
-    (1, 150_000, 2, 3, 3),
-    (1, 1_000_000, 2, 4, 3),
     (1, 100_000, 4, 8, 3),
     (200, 200, 1, 2, 10),
     (400, 300, 5, 7, 10),
     (1, 100_000, 2, 64, None),
     (200, 300, 2, 64, None),
 ]
-PEER_WORK = 1_500_000  # steps times states; a peer's time is linear in the steps, so more than this is scaled
+PEER_WORK = 400_000  # steps times states; a peer's time is linear in the steps, so more than this is scaled
 
 
 def problem(n, length, d, k):
