@@ -65,7 +65,7 @@ def smooth_in_logs(trellis: Trellis, layout: Layout) -> Smoothed:
     """Forward in logarithms; backward in posterior probabilities, which no outlier can swamp."""
     emission, onward = layout.join(trellis.emission), layout.join(trellis.onward)
 
-    def forward(predicted: Array, emission: Array) -> tuple[Array, tuple[Array, Array]]:
+    def forward(predicted: Array, emission: Array) -> tuple[Array, Tree]:
         joint = predicted + emission
         peak = lax.stop_gradient(joint.max(0))
         filtered = joint - peak
@@ -77,7 +77,7 @@ def smooth_in_logs(trellis: Trellis, layout: Layout) -> Smoothed:
         pairs = look_back(filtered, trellis.transition)[0] * later
         marginals = pairs.sum(1)
         marginals /= marginals.sum(0)
-        return (marginals, compensated_add(*moves, jnp.sum(pairs * onward, -1))), marginals
+        return (marginals, compensated_add(moves[0], moves[1], jnp.sum(pairs * onward, -1))), marginals
 
     first = trellis.initial[:, None] + jnp.zeros_like(emission[0])
     beyond, (filtered, evidence) = lax.scan(forward, first, emission)
