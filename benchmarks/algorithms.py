@@ -92,7 +92,7 @@ def draw(name, race, optimum, plain, paces):
                 break
         line(times, values, marker=".", label=type(algorithm).__name__)
     for (peer, pace), dashes in zip(paces.items(), ["-", "--", "-.", ":"], strict=True):
-        line(pace * np.arange(1, len(plain)), plain[1:], color="0.45", linestyle=dashes, label=peer)
+        line(pace * np.arange(1, len(plain)), plain[1:], color="black", linestyle=dashes, label=peer)
     axes.set(xlabel="time (ms)", ylabel="log-likelihood short of the optimum (nats)", title=f"{ROWS:,} rows, {name}")
     axes.invert_yaxis()
     axes.grid(alpha=0.3)

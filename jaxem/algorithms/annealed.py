@@ -26,7 +26,7 @@ class Annealed(Explorer):
         steps: How many steps β takes to reach 1.
     """
 
-    beta: Any = 0.5
+    beta: Any = 0.9
     steps: Any = 15
 
     def __post_init__(self) -> None:
