@@ -40,7 +40,8 @@ class Block:
         count = min(self.size - self.filled, len(batch.weights) - first)
 
         def copy(buffer: np.ndarray, leaf: np.ndarray) -> np.ndarray:
-            buffer = buffer.astype(np.promote_types(buffer.dtype, leaf.dtype), copy=False)
+            with np.errstate(invalid="ignore"):  # the unfilled rows may hold anything
+                buffer = buffer.astype(np.promote_types(buffer.dtype, leaf.dtype), copy=False)
             buffer[self.filled : self.filled + count] = leaf[first : first + count]
             return buffer
 
