@@ -42,7 +42,7 @@ def checks(n):
         error = np.abs(np.asarray(found.covariance if structure == "full" else found.variance) - expected).max()
         yield f"Covariances after 3 steps: {name}, {structure}", error, 2e-4
 
-    x, start = problem(n, 2, 3, "diag")
+    x, start = problem(n, 2, 3, "diag", spread=6.0)
     model, params = start.for_jaxem()
     slope = jax.grad(lambda x: jaxem.fit(model, x, init=params).params.components.mean[0, 0])(x)
     yield "Derivative of a mean as the data shift", abs(np.asarray(slope, float)[:, 0].sum() - 1), 2e-3

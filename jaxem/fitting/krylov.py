@@ -101,7 +101,7 @@ def _gmres(product: Callable[[Array], Array], target: Array, wanted: Array) -> A
             directions=jnp.where(slot, direction, last.directions),
             images=jnp.where(slot, image, last.images),
             following=jnp.where(left < 0.9 * jnp.linalg.norm(last.residual), residual, image),
-            active=regular & (left > eps**0.75 * whole),
+            active=regular & (left > eps**0.6 * whole),
         )
 
     nothing = jnp.zeros((memory, 1), unit.dtype) * jnp.zeros_like(unit)
