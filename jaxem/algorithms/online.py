@@ -88,8 +88,8 @@ class Online(Algorithm):
             return window, (stats.log_likelihood, stats.noise)
 
         batches = deal(model, rows, count, state.memory.count)
-        window, (log_likelihood, noise) = lax.scan(visit, self.reopen(state), batches)
-        return self.close(model, state, window, log_likelihood.sum(), noise.sum(), rows.total, count)
+        window, totals = lax.scan(visit, self.reopen(state), batches)
+        return self.close(model, state, window, totals[0].sum(), totals[1].sum(), rows.total, count)
 
     def reopen(self, state: State) -> Window:
         """The window at the start of an epoch."""

@@ -77,7 +77,7 @@ def sparse_pass(model: Any, params: Tree, rows: Rows, about: Tree, lists: Shortl
         log_mixing = model.joint(params, _Flat(model.k))
 
         def visit(tile: Tile, index: Array, mass: Array) -> tuple[Tree, Tree]:
-            kernel, anchor = (jax.tree.map(lambda *pair: _take(*pair, index), whole, short) for whole in kernels)
+            kernel, anchor = (jax.tree.map(lambda a, b: _take(a, b, index), whole, short) for whole in kernels)
             mixing = log_mixing(tile, tile.weights)
             logits = kernel.log_prob(kernel.view(tile.x)) + mixing[index]
             q = softmax(jnp.maximum(logits, jnp.finfo(logits.dtype).min), mass)[0]  # a label may rule out the list
@@ -93,7 +93,7 @@ def sparse_pass(model: Any, params: Tree, rows: Rows, about: Tree, lists: Shortl
         (mixing, parts), index = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), (found, lists.index))
         anchor, k = kernels[1], model.k
         whole = jax.eval_shape(lambda t: anchor.sums(anchor.view(t.x), jnp.tile(t.weights, (k, 1))), rows.first)
-        sums = jax.tree.map(lambda *pair: _gather_up(*pair, index), parts, whole)
+        sums = jax.tree.map(lambda a, b: _gather_up(a, b, index), parts, whole)
         mixing, sums = across(lax.psum, (jax.tree.map(lambda leaf: leaf.sum(0), mixing), sums), rows.axis_name)
         frozen = lists.frozen
         mixing, stats = jax.tree.map(jnp.add, (frozen.mixing, frozen.components), (mixing, anchor.statistics(sums)))

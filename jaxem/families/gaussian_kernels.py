@@ -102,7 +102,7 @@ class ExpandedKernel(LinearKernel):
     def is_accurate(self, precise: bool) -> Array:
         """Whether the cancellation is harmless: to responsibilities and moments, or even to log densities."""
         # A small component's error touches only its own rows.
-        condition = self.condition if precise else self.condition * jnp.maximum(jnp.sqrt(self.shares), 0.1)
+        condition = self.condition if precise else self.condition * jnp.clip(jnp.sqrt(4 * self.shares), 0.1, 1)
         return condition.max() <= condition_limit(len(self.centre), self.centre.dtype, precise)
 
     def view(self, x: Array) -> Array:
