@@ -46,12 +46,12 @@ def operations(n, d, k, structure):
 
 
 def peer_times(x, start):
-    """Seconds per iteration. A peer that is twice as slow as the best on a tenth of the rows is scaled from those."""
+    """Seconds per iteration. A peer that is twice as slow as the best on a part of the rows is scaled from those."""
     peers = {name: peer for name, peer in PEERS.items() if name != "gmmx" or x.dtype == np.float32}
     part = x[: max(len(x) // 10, 5000)]
     scaled = {name: per_iteration(peer(part, start), 0.02, 1) * len(x) / len(part) for name, peer in peers.items()}
     close = [name for name in peers if scaled[name] < 2 * min(scaled.values())]
-    return scaled | {name: per_iteration(peers[name](x, start), repeats=1) for name in close}
+    return scaled | {name: per_iteration(peers[name](x, start)) for name in close}
 
 
 def by_hand(x, start):
@@ -83,7 +83,7 @@ def many_datasets(count, n, d, k, steps=30):
     x, (model, params), gmm = jnp.asarray(x).reshape(count, n, d), start.for_jaxem(), gmmx_model(start)
     options = {"init": params, "algorithm": jaxem.EM(), "tol": 0, "max_steps": steps}
     ours = jax.jit(jax.vmap(lambda x: jaxem.fit(model, x, **options).params))
-    theirs = jax.jit(jax.vmap(lambda x: jax.lax.fori_loop(0, steps, lambda _, gmm: gmmx_step(x, gmm), gmm)))
+    theirs = jax.jit(jax.vmap(lambda x: jax.lax.fori_loop(0, steps, lambda _, gmm: gmmx_step(x, gmm), gmm).means))
     a, b = warm(lambda: ours(x)), warm(lambda: theirs(x))
     return [f"{count:,} of {n:,} × {d}, {k} full", 1e3 * a, 1e3 * b, b / a]
 

@@ -79,10 +79,12 @@ def hits(n, d, k, count, seed):
     return [f"{n:,} × {d}, k = {k}", count, ours, theirs]
 
 
-def main(seed=2):
-    warnings.simplefilter("ignore")
+def speed():
     header = ["data", "jaxem", "scikit-learn", "ratio", "least lead, nats", "most"]
     table("The default call, ms", header, times())
+
+
+def optimum(seed=2):
     header = ["n × d, k", "problems", "jaxem", "scikit-learn"]
     rows = table("Reaching the optimum", header, (hits(*shape, 20, seed) for shape in SHAPES))
     total, ours, theirs = np.sum([row[1:] for row in rows], 0)
@@ -90,4 +92,7 @@ def main(seed=2):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    warnings.simplefilter("ignore")
+    for part in (speed, optimum):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part()

@@ -22,8 +22,10 @@ def warm(function, repeats=3):
 def per_iteration(run, budget=0.25, repeats=2):
     """Seconds per iteration of `run(iterations)`: the slope between a short and a long run, so set-up is left out."""
     short = warm(lambda: run(1), repeats)
-    more = int(np.clip(budget / short, 2, 200))
-    return (warm(lambda: run(1 + more), repeats) - short) / more
+    more = int(np.clip(budget / short, 3, 200))
+    while (long := min(seconds(lambda: run(1 + more)) for _ in range(repeats))) < 2 * short and more < 1000:  # noqa: B023
+        more *= 3  # until the iterations outweigh the set-up and its noise
+    return (long - short) / more
 
 
 def geometric_mean(values):

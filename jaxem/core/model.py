@@ -68,7 +68,7 @@ class Model(Node, abc.ABC):
     def read(self, data: Any) -> Data:
         """Whatever the user passed, as `Data` of arrays. Runs outside `jit`."""
         data = as_data(data)
-        return data.replace(**{name: as_arrays(field, name) for name, field in vars(data).items()})
+        return data.replace(**{name: as_arrays(field, name) for name, field in vars(data).items() if field is not None})
 
     @abc.abstractmethod
     def prepare(self, data: Data, dtype: Any, axis_name: Any = None) -> Any:

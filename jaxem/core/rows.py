@@ -66,6 +66,7 @@ class Rows(Node):
 
     def sum(self, function: Callable[[Tile], T]) -> T:
         """The sum of `function` over all tiles and shards. Its rounding error does not grow with their number."""
+        function = _turning_q(function)
         if len(self.tiles.index) == 1:
             return across(lax.psum, function(self.first), self.axis_name)
         function = jax.jit(jax.checkpoint(function, prevent_cse=False))
@@ -87,7 +88,7 @@ class Rows(Node):
         """`function`, which returns leaves (..., t), over all rows: leaves (n, ...)."""
 
         def rows_first(tile: Tile) -> T:
-            return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), function(tile))
+            return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), _turning_q(function)(tile))
 
         if len(self.tiles.index) == 1:
             return jax.tree.map(lambda leaf: leaf[: self.size], rows_first(self.first))
@@ -107,7 +108,12 @@ class Rows(Node):
     def given(self, q: Tree) -> "Rows":
         """These rows with responsibilities, rows first, to use in place of the posterior."""
         count, size = self.tiles.weights.shape
-        return self.replace(tiles=self.tiles.replace(q=_cut(q, count, size, lambda leaf: 0)))
+        return self.replace(tiles=self.tiles.replace(q=jax.tree.map(lambda leaf: _cut(leaf, count, size, 0), q)))
+
+
+def _turning_q(function: Callable[[Tile], T]) -> Callable[[Tile], T]:
+    """q is large and read once, so it is stored rows first and turned a tile at a time, not copied."""
+    return lambda tile: function(tile.replace(q=jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), tile.q)))
 
 
 def compensated_add(total: Array, lost: Array | None, term: Array) -> tuple[Array, Array | None]:
@@ -137,15 +143,15 @@ def cut(data: Data, most: int, stand_in: Data) -> Tile:
     count = math.ceil(n / most)
     multiple = 1 if most < 256 else 8 if count == 1 else 32  # a few rows may be long ones, such as sequences
     size = multiple * math.ceil(n / count / multiple)
+    # A size that divides n saves the copies that padding and trimming make.
+    size = next((s for s in range(size, size // 2, -8) if multiple == 32 and n % s == 0), size)
     count = math.ceil(n / size)
-    tiled = jax.tree.map(lambda leaf, row: _cut(leaf, count, size, lambda _: row), data, stand_in)
+    tiled = jax.tree.map(lambda leaf, row: jnp.moveaxis(_cut(leaf, count, size, row), 1, -1), data, stand_in)
     return Tile(tiled.x, tiled.weights, jnp.arange(count), tiled.labels, tiled.gate, tiled.lengths)
 
 
-def _cut(tree: Tree, count: int, size: int, filler: Callable[[Array], Any]) -> Tree:
-    def one(leaf: Array) -> Array:
-        if short := count * size - len(leaf):
-            leaf = jnp.concatenate([leaf, jnp.full((short, *leaf.shape[1:]), filler(leaf), leaf.dtype)])
-        return jnp.moveaxis(leaf.reshape(count, size, *leaf.shape[1:]), 1, -1)
-
-    return jax.tree.map(one, tree)
+def _cut(leaf: Array, count: int, size: int, filler: Any) -> Array:
+    """(count, size, ...)."""
+    if short := count * size - len(leaf):
+        leaf = jnp.concatenate([leaf, jnp.full((short, *leaf.shape[1:]), filler, leaf.dtype)])
+    return leaf.reshape(count, size, *leaf.shape[1:])
