@@ -12,7 +12,7 @@ from sklearn.datasets import load_iris
 from sklearn.mixture import GaussianMixture
 
 import jaxem
-from benchmarks.timing import table, warm
+from benchmarks.timing import seconds, table
 
 # n, d, k. Problems share these shapes so that each is compiled once.
 SHAPES = [
@@ -50,8 +50,10 @@ def default_calls(name, x, k, seeds=3, **options):
     model, device, rows = jaxem.Mixture(jaxem.Gaussian(), k), jnp.asarray(x), []
     for seed in range(seeds):
         key, peer = jax.random.key(seed), GaussianMixture(k, random_state=seed, **options)
-        ours, theirs = warm(lambda: jaxem.fit(model, device, key=key), 1), warm(lambda: peer.fit(x), 1)  # noqa: B023
         params = jaxem.fit(model, device, key=key).params
+        peer.fit(x[:1000])
+        ours = seconds(lambda: jaxem.fit(model, device, key=key))  # noqa: B023
+        theirs = seconds(lambda: peer.fit(x))  # noqa: B023
         lead = exact(x, params.weights, params.components.mean, params.components.covariance)
         lead -= exact(x, peer.weights_, peer.means_, peer.covariances_)
         rows.append((ours, theirs, lead))
@@ -60,11 +62,11 @@ def default_calls(name, x, k, seeds=3, **options):
 
 
 def times():
+    yield default_calls("iris, k = 3, against n_init=10", load_iris().data, 3, n_init=10)
     for n, d, k in ((100_000, 4, 6), (200_000, 16, 10), (1_000_000, 2, 5)):
         for name, gap in (("overlapping", 3), ("separated", 12)):
             x = generate(np.random.default_rng(1), n, d, k, gap, units=False)[0]
-            yield default_calls(f"{n:,} × {d}, k = {k}, {name}", x, k, seeds=2)
-    yield default_calls("iris, k = 3, against n_init=10", load_iris().data, 3, n_init=10)
+            yield default_calls(f"{n:,} × {d}, k = {k}, {name}", x, k, seeds=1)
 
 
 def hits(n, d, k, count, seed):

@@ -36,6 +36,7 @@ def iteration(family, x, start):
     if isinstance(family, jaxem.StudentT):
         values["df"] = 10.0
     params, rows = model.params(weights=start.weights, components=values), jaxem.prepare(model, x)
+    params = jax.tree.map(lambda leaf: leaf.astype(rows.dtype), params)
     return 1e3 * per_iteration(lambda steps: em(model, params, rows, steps), repeats=1)
 
 

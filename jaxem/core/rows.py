@@ -113,7 +113,11 @@ class Rows(Node):
 
 def _turning_q(function: Callable[[Tile], T]) -> Callable[[Tile], T]:
     """q is large and read once, so it is stored rows first and turned a tile at a time, not copied."""
-    return lambda tile: function(tile.replace(q=jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), tile.q)))
+    return lambda tile: function(tile.replace(q=jax.tree.map(_rows_last, tile.q)))
+
+
+def _rows_last(leaf: Array) -> Array:
+    return jnp.moveaxis(leaf, 0, -1)
 
 
 def compensated_add(total: Array, lost: Array | None, term: Array) -> tuple[Array, Array | None]:
@@ -146,7 +150,13 @@ def cut(data: Data, most: int, stand_in: Data) -> Tile:
     # A size that divides n saves the copies that padding and trimming make.
     size = next((s for s in range(size, size // 2, -8) if multiple == 32 and n % s == 0), size)
     count = math.ceil(n / size)
-    tiled = jax.tree.map(lambda leaf, row: jnp.moveaxis(_cut(leaf, count, size, row), 1, -1), data, stand_in)
+
+    def turned(leaf: Array, row: Array) -> Array:
+        tiles = _cut(leaf, count, size, row)
+        # Turning all tiles in one step would take XLA two copies of the data.
+        return jnp.moveaxis(tiles, 1, -1) if count == 1 or leaf.size == n else lax.map(_rows_last, tiles)
+
+    tiled = jax.tree.map(turned, data, stand_in)
     return Tile(tiled.x, tiled.weights, jnp.arange(count), tiled.labels, tiled.gate, tiled.lengths)
 
 
