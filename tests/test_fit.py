@@ -9,6 +9,7 @@ from sklearn.mixture import GaussianMixture
 
 import jaxem
 from jaxem import Status
+from jaxem.core import control
 
 MODEL = jaxem.Mixture(jaxem.Gaussian(), 2)
 
@@ -113,6 +114,25 @@ def test_changing_numbers_compiles_nothing(overlapping, start):
     for options in ({"tol": 1e-3}, {"tol": 0, "max_steps": np.int64(3)}, {"tol": np.float32(0.1)}):
         jaxem.fit(jaxem.Mixture(jaxem.Gaussian(), 2), overlapping + 1, init=start, history=1, record=record, **options)
     assert len(traces) == once
+
+
+@pytest.mark.skipif(not control._MAPS.exists(), reason="the limit is Linux's")
+def test_old_fits_are_forgotten_before_memory_maps_run_out(overlapping, start, best, monkeypatch):
+    traces = []
+
+    def record(params):
+        traces.append(1)
+        return params.weights
+
+    def compiles(history):
+        before = len(traces)
+        result = jaxem.fit(MODEL, overlapping, init=start, history=history, record=record)
+        assert result.log_likelihood == pytest.approx(best, abs=0.01)
+        return len(traces) > before
+
+    assert [compiles(1), compiles(1)] == [True, False]
+    monkeypatch.setattr(control, "_most_maps", 0)
+    assert [compiles(2), compiles(1), compiles(1)] == [True, True, False]
 
 
 @pytest.mark.parametrize("method", ["kmeans", "kmeans++", "random_rows", "random_partition"])

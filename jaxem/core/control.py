@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -13,16 +14,39 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+_MAPS = Path("/proc/self/maps")
+_most_maps = 45_000
+_jitted: list[Any] = []
+
+
+def _count_maps() -> int:
+    return _MAPS.read_bytes().count(b"\n")
+
+
+def _make_room() -> None:
+    """Forget compiled code before it can crash the process.
+
+    A compiled fit holds about a thousand memory maps, and Linux allows a process 65,530 by default.
+    """
+    global _most_maps
+    if _MAPS.exists() and _count_maps() > _most_maps:
+        for function in _jitted:
+            function.clear_cache()
+        _most_maps = max(_most_maps, _count_maps() + 5000)  # the rest are not ours, so do not clear at every call
+
+
 def compiled(*static: str) -> Callable[[F], F]:
     """`jax.jit` with these static arguments, and with full products: GPUs and TPUs round them by default."""
 
     def decorate(function: F) -> F:
         @functools.wraps(function)
         def precise(*args: Any, **kwargs: Any) -> Any:
+            _make_room()  # runs only when tracing
             with jax.default_matmul_precision("highest"):
                 return function(*args, **kwargs)
 
-        return jax.jit(precise, static_argnames=static)  # type: ignore[return-value]
+        _jitted.append(jax.jit(precise, static_argnames=static))
+        return _jitted[-1]
 
     return decorate
 
