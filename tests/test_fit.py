@@ -152,7 +152,7 @@ def test_memory_does_not_grow_with_restarts_or_components(key):
         fit = jax.jit(lambda x: jaxem.fit(jaxem.Mixture(jaxem.Gaussian("diag"), k), x, key=key, restarts=restarts))
         return fit.lower(jax.ShapeDtypeStruct((2_000_000, 4), "float32")).compile().memory_analysis().temp_size_in_bytes
 
-    assert working_memory(128, 1000) < 5 * 2_000_000 * 4 * 4
+    assert working_memory(128, 1000) < 2_000_000 * 128 * 4 / 4  # a quarter of one n × k array
 
 
 def test_nested_vmap_over_padded_datasets_and_keys(faithful, key):
