@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxem.core.rows import Tile
@@ -13,7 +14,11 @@ Assign = Callable[[Array, Tile], tuple[Array, Array]]
 
 def softmax(logits: Array, weights: Array | float = 1.0) -> tuple[Array, Array]:
     """The posterior over the first axis, times `weights`, and the log of its normaliser."""
-    peak = lax.stop_gradient(logits.max(0))
+    peak = lax.stop_gradient(logits)
+    if len(peak) <= 32:  # `max` must pass NaN on, which makes it three times as slow; `exp` passes it on anyway
+        peak = lax.reduce(peak, np.array(-np.inf, peak.dtype), lambda a, b: lax.select(a > b, a, b), (0,))
+    else:
+        peak = peak.max(0)
     odds = jnp.exp(logits - peak)
     total = odds.sum(0)
     return odds * (weights / total), peak + jnp.log(total)

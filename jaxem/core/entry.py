@@ -28,13 +28,13 @@ def read(model: Model, data: Any) -> Data:
     return model.read(data)
 
 
-def enter(model: Model, params: Tree, data: Data, axis_name: Any = None) -> tuple[Tree, Any]:
+def enter(model: Model, params: Tree, data: Data, axis_name: Any = None, once: bool = False) -> tuple[Tree, Any]:
     """`(params, rows)` in one float type, checked against each other, with fixed values written in."""
     dtype = float_type(params, data.x)
     if data.weights is not None and jnp.issubdtype(data.weights.dtype, jnp.floating):
         # Another row stands in for one of weight 0, and must not lend it a gradient.
         data = data.replace(weights=jnp.where(data.weights == 0, 0, data.weights))
-    rows = model.prepare(data, dtype, axis_name)
+    rows = model.prepare(data, dtype, axis_name, once=once)
     if params is None:
         return None, rows
     model.check(params, rows)
@@ -86,7 +86,7 @@ def _call(
     function: Callable[..., T], layout: Layout | None, model: Model, params: Tree, data: Data, *args: Any
 ) -> tuple[T, Array]:
     def run(model: Model, data: Data, params: Tree, args: tuple[Any, ...], axis_name: Any) -> tuple[T, Array]:
-        params, rows = enter(model, params, data, axis_name)
+        params, rows = enter(model, params, data, axis_name, once=params is not None)
         return function(model, params, rows, *args), rows.valid
 
     return over_rows(run, layout, model, data, params, args)

@@ -112,6 +112,10 @@ class Family(Node, abc.ABC):
             faults["holds NaN. If that means missing, give the family missing=True"] = any_in_row(jnp.isnan, x)
         return faults
 
+    def witnesses(self, x: Tree) -> Tree:
+        """Rows that have `faults` just if these do, and that may be far fewer."""
+        return x
+
     @abc.abstractmethod
     def sample(self, params: Tree, z: Array, key: Array, given: Tree) -> Tree:
         """One observation from each of the components `z`."""

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxem.core.linalg import matmul
 from jaxem.core.pytree import Node, Tree
 
 Stats = dict[str, Any]
@@ -56,11 +57,11 @@ class LinearKernel(Kernel):
         """(f, t) features, with ones in the first row."""
 
     def log_prob(self, x: Tree) -> Array:
-        return self.coefficients @ x
+        return matmul(self.coefficients, x)
 
     def log_joint(self, x: Tree, log_weights: Array) -> Array:
         is_constant = jnp.arange(self.coefficients.shape[1]) == 0
-        return (self.coefficients + jnp.where(is_constant, log_weights[:, None], 0)) @ x
+        return matmul(self.coefficients + jnp.where(is_constant, log_weights[:, None], 0), x)
 
     def sums(self, x: Tree, q: Array) -> Array:
         """(f, k) weighted sums of the features."""

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 import numbers
 import operator
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from jaxem.core.iterative import checked_update
 from jaxem.core.kernel import Kernel
 from jaxem.core.model import Model, Statistics, Update
 from jaxem.core.pytree import Node, Tree, same_structure, static, subtract
-from jaxem.core.rows import Rows, Tile, across, cut, tile_size
+from jaxem.core.rows import Rows, Tile, across, cut, tile_count
 
 T = TypeVar("T")
 
@@ -121,27 +122,37 @@ class ComponentModel(Model):
         if data.weights is None:
             return self.row_faults(data)
         return {
-            "has a weight that is negative, infinite or NaN": ~(jnp.isfinite(data.weights) & (data.weights >= 0)),
+            "has a weight that is negative, infinite or NaN": _bad_weights(data.weights),
             **{cause: mask & (data.weights != 0) for cause, mask in self.row_faults(data).items()},
         }
 
-    def prepare(self, data: Data, dtype: Any, axis_name: Any = None, most: int | None = None) -> Rows:
+    def witnesses(self, data: Data) -> Data:
+        """Data that have a bad row just if these do, and that may be quicker to check."""
+        return data
+
+    def prepare(
+        self, data: Data, dtype: Any, axis_name: Any = None, most: int | None = None, once: bool = False
+    ) -> Rows:
         """`Rows` in tiles of about `most` rows, or of the size that suits the device."""
         data = self.observe(data, dtype)
         if (n := num_rows(data)) == 0:
             raise ValueError("The data are empty: they have no rows.")
-        invalid = functools.reduce(operator.or_, self.faults(data, dtype).values()).any()
         if data.weights is None:
+            faults = []
             weights, stand_in = jnp.ones(n, dtype), jax.tree.map(lambda leaf: leaf[0], data)
             total = count = jnp.asarray(n, dtype)
         else:
-            weights = data.weights.astype(dtype)
+            faults, weights = [_bad_weights(data.weights)], data.weights.astype(dtype)
             data, stand_in = _fill_absent(data.replace(weights=None), weights > 0, axis_name)
             total, count = weights.sum(), (weights > 0).sum().astype(dtype)
+        faults += self.row_faults(self.witnesses(data)).values()
+        invalid = functools.reduce(operator.or_, (mask.any() for mask in faults))
         total, count, invalid = across(lax.psum, (total, count, invalid.astype(dtype)), axis_name)
-        tiles = cut(data.replace(weights=weights), most or tile_size(self.width(data)), stand_in.replace(weights=0))
+        pieces = math.ceil(n / most) if most else tile_count(n, self.width(data), not once)
+        tiles = cut(data.replace(weights=weights), pieces, stand_in.replace(weights=0), not once, (most or 256) < 256)
         few = sum(leaf.size for leaf in jax.tree.leaves(data.x)) * self.k < _FEW
-        rows = Rows(tiles, total, count, (invalid == 0) & (total > 0), jnp.zeros((), dtype), n, axis_name, few)
+        valid = (invalid == 0) & (total > 0)
+        rows = Rows(tiles, total, count, valid, jnp.zeros((), dtype), n, axis_name, few, turned=not once)
         if jax.eval_shape(self.log_base, rows.first) is None:
             return rows
         return rows.replace(base=rows.sum(lambda tile: jnp.sum(tile.weights * self.log_base(tile))))  # type: ignore[operator]
@@ -330,6 +341,10 @@ class RowwiseModel(ComponentModel):
     @abc.abstractmethod
     def map_joint(self, params: Tree, rows: Rows, function: Callable[[Array], Tree], precise: bool = False) -> Tree:
         """`function` of each tile's (k, t) log p(x, z), for all rows."""
+
+
+def _bad_weights(weights: Array) -> Array:
+    return ~(jnp.isfinite(weights) & (weights >= 0))
 
 
 def _fill_absent(data: Data, present: Array, axis_name: Any) -> tuple[Data, Data]:

@@ -71,8 +71,11 @@ class Model(Node, abc.ABC):
         return data.replace(**{name: as_arrays(field, name) for name, field in vars(data).items() if field is not None})
 
     @abc.abstractmethod
-    def prepare(self, data: Data, dtype: Any, axis_name: Any = None) -> Any:
-        """The data in the form for passes: `Rows`, or any pytree with its `valid`, `total` and `observations`."""
+    def prepare(self, data: Data, dtype: Any, axis_name: Any = None, *, once: bool = False) -> Any:
+        """The data in the form for passes: `Rows`, or any pytree with its `valid`, `total` and `observations`.
+
+        `once` says that about one pass will follow, so a copy in a better form would not pay.
+        """
 
     @abc.abstractmethod
     def faults(self, data: Data, dtype: Any) -> Faults:

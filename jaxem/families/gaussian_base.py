@@ -28,6 +28,7 @@ from jaxem.families.gaussian_values import (
     check_matrices,
     column_moments,
     from_matrices,
+    largest_sizes,
     least_variance,
     nothing_held,
     out_of_range,
@@ -109,6 +110,9 @@ class Elliptical(Family):
 
     def faults(self, x: Tree) -> Faults:
         return super().faults(x) | out_of_range(x)
+
+    def witnesses(self, x: Tree) -> Tree:
+        return largest_sizes(x, self.missing) if isinstance(x, Array) else x
 
     def sample(self, params: Tree, z: Array, key: Array, given: Tree) -> Tree:
         return params.mean[z] + normal_offsets(params.plain, z, key)

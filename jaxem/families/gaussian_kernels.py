@@ -108,6 +108,8 @@ class ExpandedKernel(LinearKernel):
     def view(self, x: Array) -> Array:
         d = len(x)
         y = (x - self.centre[:, None]) * (1 / self.unit[:, None])
+        if d == 1:
+            return jnp.concatenate([jnp.ones_like(y), y, y * y])
         if self.whitening.ndim == 2:
             i, j = np.r_[np.zeros(d + 1, int), 1 : d + 1], np.r_[0 : d + 1, 1 : d + 1]
         else:

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxem.core.control import compiled, is_concrete
 from jaxem.core.family import Faults
@@ -100,6 +100,21 @@ def out_of_range(x: Array) -> Faults:
         return faults
     faint = jnp.any((size > 0) & ~jnp.any(size >= least, 0), 1)
     return faults | {f"is in a column whose values are too small to square in {x.dtype}. Rescale, or use x64": faint}
+
+
+def largest_sizes(x: Array, missing: bool) -> Array:
+    """A few rows that hold each column's largest absolute value, or NaN if it has one that is not `missing`."""
+    block = max(2**13 // x.shape[1], 8)
+    if len(x) <= 8 * block or jax.default_backend() != "cpu":
+        return x
+
+    def bits(index: Array | int) -> Array:
+        """As integers, sizes keep their order and NaN is the largest. The last block overlaps the one before."""
+        rows = lax.dynamic_slice_in_dim(lax.stop_gradient(x), index * block, block)
+        return jnp.abs(jnp.where(missing & jnp.isnan(rows), 0, rows)).view(f"i{x.dtype.itemsize}")
+
+    # A plain reduction would copy x, and jaxlib 0.10 loses NaN in it.
+    return lax.fori_loop(1, -(-len(x) // block), lambda i, most: jnp.maximum(most, bits(i)), bits(0)).view(x.dtype)
 
 
 def split_columns(columns: tuple[Any, ...], d: int) -> tuple[np.ndarray, np.ndarray]:

@@ -22,7 +22,7 @@ from jaxem.core.pytree import Tree
 from jaxem.core.shards import Layout, layout_of, varying_axes
 from jaxem.fitting.driver import Plan, conclude, drive, finish
 from jaxem.fitting.implicit import with_implicit_derivative
-from jaxem.fitting.lanes import in_lanes
+from jaxem.fitting.lanes import in_lanes, side_by_side
 from jaxem.fitting.progress import require_tqdm, show_end
 from jaxem.fitting.restarts import restart
 from jaxem.fitting.result import Result, Runs, Status, warn_of_trouble
@@ -199,6 +199,7 @@ def solve(
     model: Model, rows: Any, start: Tree, key: Any, plan: Plan, method: int | None, restarts: int | None
 ) -> Result:
     """One run from `start`, or the best of those from starts of the library's making."""
+    rows = side_by_side(model, rows)
     if start is not None:
         result = finish(model, rows, conclude(model, rows, drive(model, rows, start, key, plan)))[0]
         return result.replace(runs=Runs(result.log_likelihood[None], result.status[None]))

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxem.core.control import is_concrete
-from jaxem.core.latent import ComponentModel
+from jaxem.core.latent import ComponentModel, RowwiseModel
 from jaxem.core.model import Model
-from jaxem.core.rows import Rows, tile_size
+from jaxem.core.rows import Rows, goes_abreast, tile_size
 from jaxem.core.shards import join, layout_of, on_shards
 
 T = TypeVar("T")
@@ -37,6 +37,13 @@ def split_lanes(model: Model, rows: Any, count: int) -> tuple[int, int]:
 def for_many(rows: Any) -> Any:
     """Rows on which so many runs will be made that the fast kernel pays for its compilation."""
     return rows.replace(few=False) if isinstance(rows, Rows) else rows
+
+
+def side_by_side(model: Model, rows: Any) -> Any:
+    """Rows whose tiles keep several cores busy, where each is too small to be split among them."""
+    if not isinstance(model, RowwiseModel) or not model.exact:
+        return rows
+    return rows.replace(abreast=goes_abreast(model.width(jax.eval_shape(Rows.data, rows))))
 
 
 def in_lanes(solve: Callable[..., T], model: Model, rows: Any, *args: Any) -> tuple[T, bool]:

@@ -66,7 +66,7 @@ class CustomModel(Model):
     def num_components(self) -> int:
         return 0
 
-    def prepare(self, data: Data, dtype: Any, axis_name: Any = None) -> Whole:
+    def prepare(self, data: Data, dtype: Any, axis_name: Any = None, *, once: bool = False) -> Whole:
         if extras := [name for name, field in vars(data).items() if name != "x" and field is not None]:
             raise ValueError(f"A CustomModel's functions see only x. Put {' and '.join(extras)} into it, as a pytree.")
         if axis_name is not None:

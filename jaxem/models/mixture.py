@@ -116,6 +116,9 @@ class Mixture(MixturePasses):
         faults = self.family.faults(data.x) | self.mixer.faults(data.gate)
         return faults if data.labels is None else faults | labels.faults(data.labels, self._included)
 
+    def witnesses(self, data: Data) -> Data:
+        return data.replace(x=self.family.witnesses(data.x))
+
     def width(self, data: Data) -> int:
         return self.family.width(data.x, self.k) + self.mixer.width(data.gate, self.num_components)
 

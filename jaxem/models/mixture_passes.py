@@ -88,7 +88,7 @@ class MixturePasses(RowwiseModel):
                 mixing = self.mixing_sums(params if about is None else about, tile, q)
                 return log_likelihood, mixing, anchor.sums(views[-1], q[: self.k])
 
-            log_likelihood, mixing, sums = rows.sum(visit)
+            log_likelihood, mixing, sums = rows.replace(abreast=rows.abreast and fast).sum(visit)
             stats = anchor.statistics(sums)
             noise = jnp.sum(stats["count"] * kernels[0].noise())
             noise += epsilon(rows.dtype) * (jnp.abs(log_likelihood) + rows.total)
@@ -118,16 +118,26 @@ class MixturePasses(RowwiseModel):
 
         Unless `precise`, these may be off by a term that is the same for all components.
         """
+        return self._over_joint(params, rows, Rows.map, lambda logits, _: function(logits), precise)
 
-        def run(kernels: list[Kernel], fast: bool) -> Tree:
+    def log_likelihood(self, params: Tree, rows: Rows) -> Array:
+        def total(logits: Array, tile: Tile) -> Array:
+            return jnp.sum(tile.weights * softmax(logits)[1])
+
+        return self._over_joint(params, rows.replace(abreast=False), Rows.sum, total, precise=True)
+
+    def _over_joint(
+        self, params: Tree, rows: Rows, over: Callable[..., T], function: Callable[[Array, Tile], T], precise: bool
+    ) -> T:
+        def run(kernels: list[Kernel], fast: bool) -> T:
             joint = self.joint(params, kernels[0])
 
-            def visit(tile: Tile) -> Tree:
+            def visit(tile: Tile) -> T:
                 base = self.log_base(tile) if fast and precise else None
                 logits = joint(tile, kernels[0].view(tile.x))
-                return function(logits if base is None else logits + base)
+                return function(logits if base is None else logits + base, tile)
 
-            return rows.map(visit)
+            return over(rows, visit)
 
         return self.with_kernels([params], rows, run, precise)
 

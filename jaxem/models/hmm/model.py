@@ -116,7 +116,9 @@ class HMM(ComponentModel):
         base = base.reshape(-1, len(tile.weights))
         return jnp.where(jnp.arange(len(base))[:, None] < tile.lengths, base, 0).sum(0)
 
-    def prepare(self, data: Data, dtype: Any, axis_name: Any = None, most: int | None = None) -> Sequences:
+    def prepare(
+        self, data: Data, dtype: Any, axis_name: Any = None, most: int | None = None, once: bool = False
+    ) -> Sequences:
         data = self.observe(data, dtype)
         most = most or min(len(data.lengths), sequences_per_tile(length_of(data.x), self.k))
         rows = super().prepare(data, dtype, axis_name, most)
