@@ -4,24 +4,24 @@ The leaves of the parameters are redundant and carry the data's units. So the cu
 standardised coordinates, inverted where it can be, and carried over to the values by the delta method.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxem.analysis.arguments import one_of, require_components
+from jaxem.analysis.curvature import Curvature, curvature_of, map_live
 from jaxem.core.entry import call
 from jaxem.core.family import Values
 from jaxem.core.latent import ComponentModel
-from jaxem.core.pytree import Node, Tree, epsilon
+from jaxem.core.pytree import Tree, epsilon
 from jaxem.core.rows import Rows
 
 METHODS = ("observed", "sandwich")
-_ROOM = 2**21  # numbers that a batch of directions may hold
 
 
 def standard_errors(model: ComponentModel, params: Tree, data: Any, *, method: str = "observed") -> Values:
@@ -39,24 +39,7 @@ def standard_errors(model: ComponentModel, params: Tree, data: Any, *, method: s
     return call(_sandwich if one_of(method, METHODS, "method") == "sandwich" else _observed, model, params, data)
 
 
-class _Curvature(Node):
-    """Derivatives of the log posterior in P coordinates.
-
-    Attributes:
-        gradient: (P,).
-        information: (P, P) minus the Hessian.
-        scatter: (P, P) the rows' weighted outer products of scores, plus the information in the prior.
-        power: The scatter's size over the information's, where both estimate the Fisher information.
-    """
-
-    gradient: Array
-    information: Array
-    scatter: Array
-    power: Array
-
-
-def errors_of(model: ComponentModel, params: Tree, rows: Rows, sandwich: bool) -> Values:
-    """`standard_errors` on prepared rows."""
+def _errors(model: ComponentModel, params: Tree, rows: Rows, sandwich: bool) -> Values:
     if sandwich and rows.size == 1:
         raise ValueError('The sandwich compares independent rows or sequences, but there is one. Use "observed".')
     rows = rows.replace(few=True)  # a fast kernel's cancellation would be squared in a Hessian
@@ -66,51 +49,31 @@ def errors_of(model: ComponentModel, params: Tree, rows: Rows, sandwich: bool) -
     def moved(step: Array) -> Tree:
         return model.constrain(jax.tree.map(jnp.add, params, chart.color(unravel(step))))
 
-    curvature = _curvature(model, moved, origin, rows, sandwich)
     values, unravel_values = ravel_pytree(model.values(params))
     _, change = jax.linearize(lambda step: ravel_pytree(model.values(moved(step)))[0], origin)
-    jacobian = _columns(change, origin, 16 * len(values)).T
+    pull_back = jax.linear_transpose(change, origin)
+    # Half of a triangular leaf moves nothing, and nothing moves the zeros of a diagonal matrix.
+    live_values, live_steps = change(_generic(origin)) != 0, pull_back(_generic(values))[0] != 0
+
+    curvature = curvature_of(model, moved, live_steps, rows, sandwich)
     on_floor = jnp.any(model.update(params, rows).floored > 0)
-    errors = _delta_method(jacobian, curvature, on_floor, jnp.sum(rows.tiles.weights > 0), sandwich)
+    error = _delta_method(curvature, on_floor, jnp.sum(rows.tiles.weights > 0), sandwich)
+
+    def error_at(index: Array) -> Array:
+        return error(pull_back(jax.nn.one_hot(index, len(values), dtype=values.dtype))[0])
+
+    errors = map_live(error_at, live_values, len(values) + len(origin))
     return unravel_values(jnp.where(rows.valid, errors, jnp.nan))
 
 
-def _curvature(
-    model: ComponentModel, moved: Callable[[Array], Tree], origin: Array, rows: Rows, sandwich: bool
-) -> _Curvature:
-    data = rows.data()
-    weights = data.weights
-    scatter_weights = weights**2 if sandwich else weights
-
-    def gradient(step: Array, weights: Array) -> tuple[Array, Array]:
-        log_prob, pull_back = jax.vjp(lambda step: model.log_prob(moved(step), rows), step)
-        return pull_back(weights)[0], log_prob
-
-    prior_gradient = jax.grad(lambda step: jnp.asarray(model.log_prior(moved(step)), rows.dtype))
-
-    def products(direction: Array) -> tuple[Array, Array]:
-        bend, scores = jax.jvp(lambda step: gradient(step, weights), (origin,), (direction,))[1]
-        prior = jax.jvp(prior_gradient, (origin,), (direction,))[1]
-        return -bend - prior, gradient(origin, scatter_weights * scores)[0] - prior
-
-    tile = rows.tiles.weights.shape[1] * model.width(data) * model.k
-    information, scatter = (0.5 * (m + m.T) for m in _columns(products, origin, tile + 4 * rows.size))
-    slope = gradient(origin, weights)[0] + prior_gradient(origin)
-    return _Curvature(slope, information, scatter, scatter_weights.sum() / weights.sum())
+def _generic(like: Array) -> Array:
+    """A vector whose entries cancel in no sum."""
+    return jnp.asarray(np.random.default_rng(0).normal(size=like.shape), like.dtype)
 
 
-def _columns(product: Callable[[Array], Tree], origin: Array, cost: int) -> Tree:
-    """A linear map of each unit vector, in batches that fit the room when one takes `cost` numbers."""
-    size = len(origin)
-    batches = math.ceil(size / max(1, _ROOM // cost))
-    index = jnp.arange(batches * math.ceil(size / batches)).reshape(batches, -1)
-    columns = lax.map(lambda batch: jax.vmap(product)(jax.nn.one_hot(batch, size, dtype=origin.dtype)), index)
-    return jax.tree.map(lambda leaf: leaf.reshape(index.size, -1)[:size], columns)
-
-
-def _delta_method(jacobian: Array, curvature: _Curvature, on_floor: Array, count: Array, sandwich: bool) -> Array:
-    """(V,) errors of the values whose derivatives are `jacobian` (V, P)."""
-    size, eps = len(curvature.gradient), epsilon(jacobian)
+def _delta_method(curvature: Curvature, on_floor: Array, count: Array, sandwich: bool) -> Callable[[Array], Array]:
+    """The function from the (P,) derivatives of a value to its error."""
+    size, eps = len(curvature.gradient), epsilon(curvature.gradient)
     own = jnp.abs(jnp.diagonal(curvature.information))
     # Along a real parameter the scores vary about as much as the likelihood bends. Where they do not, the bend
     # is rounding, or the slope that is left on a curved ridge. It takes enough rows to tell.
@@ -128,19 +91,22 @@ def _delta_method(jacobian: Array, curvature: _Curvature, on_floor: Array, count
     ridge = enough & (bends < 0.05) & (jnp.diagonal(scatter) < 0.02 * curvature.power * bends)
     flat = ridge | (bends < 8 * eps * size**0.5)
 
-    largest = jnp.max(jnp.abs(jacobian), 1)  # keeps squares in range, whatever the units
-    jacobian = jacobian / jnp.where(largest > 0, largest, 1)[:, None]
-    along = (jacobian * scale) @ axes
-    solved = along * jnp.where(flat, 0, 1 / bends)
-    variance = jnp.sum(solved * (solved @ scatter if sandwich else along), 1)
-    alone = jnp.sum(jnp.where(saturated & ~held, jacobian * unit, 0) ** 2, 1)
-    undetermined = jnp.sum(flat * along**2, 1) > 1e-3 * jnp.sum(along**2, 1) + 0.01 * alone
-    return jnp.where(undetermined, jnp.nan, largest * jnp.sqrt(jnp.maximum(variance, 0) + curvature.power * alone))
+    def error(slopes: Array) -> Array:
+        largest = jnp.max(jnp.abs(slopes))  # keeps squares in range, whatever the units
+        slopes = slopes / jnp.where(largest > 0, largest, 1)
+        along = (slopes * scale) @ axes
+        solved = along * jnp.where(flat, 0, 1 / bends)
+        variance = jnp.sum(solved * (solved @ scatter if sandwich else along))
+        alone = jnp.sum(jnp.where(saturated & ~held, slopes * unit, 0) ** 2)
+        undetermined = jnp.sum(flat * along**2) > 1e-3 * jnp.sum(along**2) + 0.01 * alone
+        return jnp.where(undetermined, jnp.nan, largest * jnp.sqrt(jnp.maximum(variance, 0) + curvature.power * alone))
+
+    return error
 
 
 def _observed(model: ComponentModel, params: Tree, rows: Rows) -> Values:
-    return errors_of(model, params, rows, sandwich=False)
+    return _errors(model, params, rows, sandwich=False)
 
 
 def _sandwich(model: ComponentModel, params: Tree, rows: Rows) -> Values:
-    return errors_of(model, params, rows, sandwich=True)
+    return _errors(model, params, rows, sandwich=True)
