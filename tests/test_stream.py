@@ -1,11 +1,15 @@
+import inspect
 import itertools
 
 import jax
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxem
+from jaxem.fitting.stream import batches as reading
 from jaxem.fitting.stream import blocks, passes, sample
 
 MODEL = jaxem.Mixture(jaxem.Gaussian(), 2)
@@ -44,6 +48,35 @@ def test_weights_mixed_types_and_a_reused_buffer(overlapping):
     assert result.converged
     assert_allclose(result.log_likelihood, jaxem.log_prob(MODEL, result.params, x).sum(), rtol=1e-6)
     assert_allclose(result.log_likelihood, stream(x, algorithm=jaxem.QuasiNewton()).log_likelihood, atol=0.02)
+
+
+class OnDisk:
+    """As an HDF5 or Zarr dataset: it has a shape and slices, and iterates over its rows."""
+
+    def __init__(self, x):
+        self.x, self.shape = x, x.shape
+
+    def __getitem__(self, index):
+        return self.x[index]
+
+    def __iter__(self):
+        return iter(self.x)
+
+
+@pytest.mark.parametrize("table", [OnDisk, pd.DataFrame, pl.DataFrame, lambda x: jaxem.Data(pd.DataFrame(x))])
+def test_a_table_is_read_in_slices_of_rows(table, overlapping, monkeypatch):
+    monkeypatch.setattr(reading, "_SLICE", 200)
+    result = stream(table(overlapping), max_steps=0, tol=0)
+    assert_allclose(result.log_likelihood, jaxem.log_prob(MODEL, START, overlapping).sum(), rtol=1e-6)
+    overlapping[456, 1] = np.nan
+    with pytest.raises(ValueError, match="Row 456 holds NaN"):
+        stream(table(overlapping))
+
+
+def test_the_options_are_those_of_fit():
+    in_memory, streamed = (inspect.signature(f).parameters for f in (jaxem.fit, jaxem.fit_stream))
+    shared = in_memory.keys() - {"model", "data", "derivative", "axis_name"}
+    assert {name: streamed.get(name) for name in shared} == {name: in_memory[name] for name in shared}
 
 
 def test_float64_stays_float64(overlapping, x64):
@@ -96,8 +129,11 @@ def test_a_killed_fit_resumes_to_the_same_result(overlapping, tmp_path):
     assert next(calls) < whole.num_passes + 8  # the steps before the interruption were not repeated
     assert [file.name for file in tmp_path.iterdir()] == ["fit.npz"]
 
-    with pytest.raises(ValueError, match="other data"):
-        stream(overlapping + 1, checkpoint=path, history=20)
+    assert stream(overlapping, checkpoint=path, history=20, tol=1e-9).num_steps > whole.num_steps
+
+    for other in (overlapping + 1, overlapping[:, ::-1], np.c_[overlapping[::-1, 0], overlapping[:, 1]]):
+        with pytest.raises(ValueError, match="other data"):
+            stream(other, checkpoint=path, history=20)
     with pytest.raises(ValueError, match="another model"):
         stream(overlapping, checkpoint=path, history=20, algorithm=jaxem.EM())
     path.write_bytes(path.read_bytes()[:300])
@@ -132,6 +168,7 @@ ONE_SHOT, SHRINKING = iter([GOOD]), itertools.count(300, -1)
         ([GOOD, GOOD, np.zeros((5, 3))], {}, "batch 2: its width has changed"),
         ([GOOD, np.array([[0, 0], [1, np.nan]]), GOOD], {}, "Row 1 of batch 1 holds NaN"),
         ([GOOD, jaxem.Data(GOOD, np.ones(3))], {}, "batch 1: weights must have one entry"),
+        (jaxem.Data(GOOD, np.ones(301)), {}, "weights must have one entry"),
         ([jaxem.Data(GOOD, np.zeros(300))], {}, "Every weight is 0"),
         ("data.npy", {}, "must be a function"),
         ([GOOD], {"algorithm": jaxem.Incremental(4)}, "not Incremental"),

@@ -1,48 +1,65 @@
 """A user's batches as NumPy arrays of a known form."""
 
 import functools
+import math
 import mmap
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from jaxem.core.data import Data, as_data, num_rows
+from jaxem.core.data import Data, num_rows
 from jaxem.core.latent import ComponentModel, RowwiseModel
 
-_SLICE = 2**22  # bytes of an array that are read at a time
+_SLICE = 2**20  # cells of an array that are read at a time
 
 
-def open_batches(model: ComponentModel, source: Any) -> Iterable[Any]:
-    """The batches of a function that returns them, of a collection, or of arrays such as memory maps."""
+class Piece(NamedTuple):
+    """Rows of a stream as the user gave them: from row `first` on of a batch, or of the whole if `number` is None."""
+
+    rows: Any
+    number: int | None
+    first: int
+
+
+def open_pieces(model: ComponentModel, source: Any) -> Iterator[Piece]:
+    """The batches of a function that returns them or of a collection, or slices of arrays such as memory maps."""
     source = source() if callable(source) else source
-    if isinstance(source, np.ndarray | jax.Array | Data):
-        return _slices(model, as_data(source))
+    # Iterating over a frame or an HDF5 dataset would give its columns or its rows, and those would pass for batches.
+    if isinstance(source, Data | Mapping) or hasattr(source, "shape"):
+        yield from _slices(model, source, None)
+        return
     if not isinstance(source, Iterable) or isinstance(source, str | bytes):
         raise ValueError(
             "batches must be a function that returns a fresh iterator of batches, a list of them, or an array such "
             f"as a memory map, not a {type(source).__name__}."
         )
-    return source
+    for number, batch in enumerate(source):
+        yield from _slices(model, batch, number) if isinstance(batch, np.memmap) else [Piece(batch, number, 0)]
 
 
-def _slices(model: ComponentModel, data: Data) -> Iterator[Data]:
-    leaves = jax.tree.leaves(data)
-    if not isinstance(model, RowwiseModel) and jax.tree.leaves(data.x)[0].ndim < 3:  # it may be one sequence
-        yield data
+def _slices(model: ComponentModel, source: Any, number: int | None) -> Iterator[Piece]:
+    leaves, structure = jax.tree.flatten(source, is_leaf=lambda node: isinstance(node, list))
+    shapes = [np.shape(leaf) for leaf in leaves]
+    may_be_one_sequence = not isinstance(model, RowwiseModel) and all(len(shape) < 3 for shape in shapes[:1])
+    if may_be_one_sequence or len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+        yield Piece(source, number, 0)  # if the rows are unequal, the reader says so
         return
-    n = len(leaves[0]) if data.lengths is not None else num_rows(data)
-    step = max(1, _SLICE * n // max(1, sum(leaf.nbytes for leaf in leaves)))
+    n = shapes[0][0]
+    step = max(1, _SLICE * n // max(1, sum(map(math.prod, shapes))))
     for first in range(0, n, step):
-        yield jax.tree.map(lambda leaf: leaf[first : first + step], data)  # noqa: B023
+        parts = [getattr(leaf, "iloc", leaf)[first : first + step] for leaf in leaves]
+        yield Piece(jax.tree.unflatten(structure, parts), number, first)
 
 
 def release(batch: Any) -> None:
     """Unmap what was read of a batch's files, so that a file larger than memory does not fill this process's."""
     for leaf in jax.tree.leaves(batch, is_leaf=lambda node: isinstance(node, list)):
-        if isinstance(leaf, np.memmap) and leaf.mode == "r" and leaf.size and hasattr(mmap, "MADV_DONTNEED"):
+        # A copy-on-write map would lose the user's changes.
+        shared = isinstance(leaf, np.memmap) and leaf.mode in ("r", "r+", "w+")
+        if shared and leaf.size and hasattr(mmap, "MADV_DONTNEED"):
             low, high = byte_bounds(leaf)
             mapping: Any = leaf
             while isinstance(mapping, np.ndarray):

@@ -16,7 +16,7 @@ from jaxem.core.entry import first_fault, refuse_too_few
 from jaxem.core.latent import ComponentModel
 from jaxem.core.pytree import Tree, float_type
 from jaxem.core.rows import Rows
-from jaxem.fitting.stream.batches import Reader, cells_in_row, open_batches, power_of_two, release
+from jaxem.fitting.stream.batches import Piece, Reader, cells_in_row, open_pieces, power_of_two, release
 
 
 class ExhaustedError(ValueError):
@@ -33,9 +33,9 @@ class Block:
     def __init__(self, like: Data, size: int) -> None:
         self.data = jax.tree.map(lambda leaf: _aligned((size, *leaf.shape[1:]), leaf.dtype), like)
         self.size, self.filled = size, 0
-        self.origins: list[tuple[int, int, int]] = []
+        self.origins: list[tuple[int, int | None, int]] = []
 
-    def take(self, batch: Data, number: int, first: int) -> int:
+    def take(self, batch: Data, piece: Piece, first: int) -> int:
         """Copy in as many of the batch's rows from `first` on as there is room for, and say how many."""
         count = min(self.size - self.filled, len(batch.weights) - first)
 
@@ -46,7 +46,7 @@ class Block:
             return buffer
 
         self.data = jax.tree.map(copy, self.data, batch)
-        self.origins.append((self.filled, number, first))
+        self.origins.append((self.filled, piece.number, piece.first + first))
         self.filled += count
         return count
 
@@ -59,7 +59,7 @@ class Block:
 
     def name_row(self, row: int) -> str:
         here, number, first = next(origin for origin in reversed(self.origins) if origin[0] <= row)
-        return f"Row {first + row - here} of batch {number}"
+        return f"Row {first + row - here}" + ("" if number is None else f" of batch {number}")
 
 
 @jax.tree_util.register_static  # algorithms map over their rows, and must find no leaves here
@@ -144,11 +144,13 @@ class Stream:
     def _regroup(self) -> Iterator[Block]:
         filling: dict[Any, Block] = {}  # by form, as sequences come in a few lengths
         compiled_forms = set()
-        for number, raw in enumerate(open_batches(self.model, self.source)):
+        for piece in open_pieces(self.model, self.source):
             try:
-                batch = self.reader(raw)
+                batch = self.reader(piece.rows)
             except ValueError as error:
-                raise ValueError(f"In batch {number}: {error}") from error
+                if piece.number is None:
+                    raise
+                raise ValueError(f"In batch {piece.number}: {error}") from error
             if batch is None:
                 continue
             form = (jax.tree.structure(batch), *(leaf.shape[1:] for leaf in jax.tree.leaves(batch)))
@@ -156,8 +158,8 @@ class Stream:
             while done < len(batch.weights):
                 if form not in filling:
                     filling[form] = Block(batch, self._round(self.block_size or _block_size(batch)))
-                done += filling[form].take(batch, number, done)
-                release(raw)
+                done += filling[form].take(batch, piece, done)
+                release(piece.rows)
                 if filling[form].filled == filling[form].size:
                     compiled_forms.add(form)
                     yield filling.pop(form)

@@ -32,8 +32,12 @@ class Checkpoint:
 
     def add(self, data: Data) -> None:
         """Count a block into a checksum of the stream, which does not depend on the order of the rows."""
-        for leaf in jax.tree.leaves(data):
-            self.checksum += int(leaf.view(f"u{leaf.itemsize}").sum(dtype=np.uint64))
+        # Each column has its own factor and each row is scrambled, so moving cells between columns or rows shows.
+        rows: Any = 0
+        for seed, leaf in enumerate(jax.tree.leaves(data)):
+            bits = leaf.view(f"u{leaf.itemsize}").reshape(len(leaf), -1).astype(np.uint64)
+            rows = rows + bits @ np.random.default_rng(seed).integers(2**64, size=bits.shape[1], dtype=np.uint64)
+        self.checksum += int(np.sum(rows * (rows >> np.uint64(32)), dtype=np.uint64))
         self.checksum %= 2**64
 
     def save(self, state: Tree) -> None:

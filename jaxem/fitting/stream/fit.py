@@ -27,6 +27,7 @@ from jaxem.fitting.stream.blocks import ExhaustedError, Stream
 from jaxem.fitting.stream.checkpoint import Checkpoint
 from jaxem.fitting.stream.passes import Streamed, StreamedOnline
 from jaxem.fitting.stream.sample import Reservoir
+from jaxem.steps import require_components
 
 _Found = tuple[Runs, Array] | None  # the runs of the search on the sample, and the flaw of the best
 
@@ -55,7 +56,7 @@ def fit_stream(
 
     Args:
         batches: A function that returns a fresh iterator of batches, each of any size and of any kind that `fit`
-            takes. Or a list of batches; or an array or `Data` to read in slices, such as a memory map.
+            takes. Or a list of batches; or an array, frame, dict or `Data` to read in slices, such as a memory map.
         algorithm: `Squarem()`, `QuasiNewton()`, `EM()` or `Online(batch_size)`. `Online` with `max_steps=1` starts
             from the first block and fits in a single pass. It also takes an iterator that can be read only once;
             the log-likelihood, which needs another pass, is then NaN.
@@ -100,7 +101,7 @@ def fit_stream(
 
 def _check(model: Any, batches: Any, plan: Plan, arguments: Tree, checkpoint: Any) -> bool:
     """Refuse what cannot be streamed, and say whether the fit makes a single pass."""
-    if not isinstance(model, ComponentModel) or not model.exact:
+    if not require_components(model, "fit_stream").exact:
         raise ValueError(
             "fit_stream needs a Mixture or HMM whose M-step takes only summed statistics. An iterative or custom "
             "M-step rereads the data: fit it in memory, on a sample or on sharded rows."
@@ -155,11 +156,11 @@ def _drive(
 ) -> Result:
     run = begin(model, stream, model.constrain(start), None, plan)
     if store is not None and store.saved is not None:
-        run, found = store.restore((run, found))
-        run = _reopened(run, plan)
+        run, found, tol = store.restore((run, found, plan.tol))
+        run = _reopened(run, plan, same_tol=bool(tol == plan.tol))
     while True:
         if store is not None:
-            store.save((run, found))
+            store.save((run, found, plan.tol))
         if run.status != RUNNING:
             break
         run = advance(model, stream, run, plan)
@@ -177,8 +178,10 @@ def _drive(
     return result.replace(runs=found[0], flaw=jnp.maximum(result.flaw, found[1]))
 
 
-def _reopened(run: Run, plan: Plan) -> Run:
-    """A saved run, under the limit that holds now."""
+def _reopened(run: Run, plan: Plan, same_tol: bool) -> Run:
+    """A saved run, under the limit and the tolerance that hold now."""
+    if not same_tol and run.status == Status.CONVERGED:
+        run = run.replace(status=jnp.int32(RUNNING))
     if int(run.status) not in (RUNNING, Status.MAX_STEPS):
         return run
     return run.replace(status=jnp.int32(RUNNING if run.steps < plan.max_steps else Status.MAX_STEPS))
