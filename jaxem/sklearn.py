@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.exceptions import ConvergenceWarning
@@ -16,6 +17,8 @@ import jaxem
 from jaxem.core.control import compiled
 from jaxem.core.family import Values
 from jaxem.core.pytree import Tree
+from jaxem.families.gaussian_params import GaussianParams
+from jaxem.models.mixture import MixtureParams
 
 _STRUCTURES = ("full", "tied", "diag", "spherical")
 _STARTS = {
@@ -133,8 +136,9 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         check_scalar(n_samples, "n_samples", numbers.Integral, min_val=1)
         random, weights = check_random_state(self.random_state), np.asarray(self.weights_, float)
         counts = random.multinomial(n_samples, weights / weights.sum())
-        components = zip(self.means_, self._as_matrices(self.covariances_, *self.means_.shape), counts, strict=True)
-        draws = [random.multivariate_normal(*component, check_valid="ignore") for component in components]
+        covariances = self._stacked(self.covariances_)
+        covariances = np.broadcast_to(covariances, (len(counts), *covariances.shape[1:]))
+        draws = [_draw(random, *component) for component in zip(self.means_, covariances, counts, strict=True)]
         return np.concatenate(draws), np.repeat(np.arange(len(counts)), counts)
 
     def to_jaxem(self) -> tuple[jaxem.Mixture, Tree]:
@@ -185,7 +189,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             return run_from(self._around(given["mean"], X, weights) | given)
         keys = jax.random.split(key, self.n_init or 1)
         starts = (jaxem.init(model, data, key=own, method=method or "kmeans") for own in keys)
-        results = [run_from(_flat_values(model, start) | given) for start in starts]
+        results = [run_from(_flat_values(start) | given) for start in starts]
         return min(results, key=lambda result: (int(result.collapsed.sum()), -float(result.log_likelihood)))
 
     def _given_values(self, d: int) -> Values:
@@ -198,16 +202,9 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         if self.means_init is not None:
             given["mean"] = _of_shape(self.means_init, (k, d), "means_init")
         if self.precisions_init is not None:
-            shape = self._compact(np.empty((k, d, d))).shape
-            precisions = self._as_matrices(_of_shape(self.precisions_init, shape, "precisions_init"), k, d)
-            try:
-                factor = np.linalg.cholesky(precisions)
-            except np.linalg.LinAlgError:
-                raise ValueError("precisions_init must be positive definite.") from None
-            size = np.linalg.norm(factor, axis=2)
-            if np.any(np.abs(precisions - precisions.mT) > 1e-3 * size[:, :, None] * size[:, None]):
-                raise ValueError("precisions_init must be symmetric.")
-            given["cholesky"] = _covariance_factor(factor)
+            shapes = {"full": (k, d, d), "tied": (d, d), "diag": (k, d), "spherical": (k,)}
+            precisions = _of_shape(self.precisions_init, shapes[self.covariance_type], "precisions_init")
+            given["cholesky"] = _covariance_factor(_checked_factor(self._stacked(precisions)))
         return given
 
     def _around(self, means: np.ndarray, X: np.ndarray, weights: np.ndarray) -> Values:
@@ -216,18 +213,19 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         variance = np.average((X - means[nearest]) ** 2, axis=0, weights=weights)
         variance = np.where(variance > 0, variance, 1)
         if self.covariance_type == "spherical":
-            variance = np.full_like(variance, variance.mean())
-        return {"weights": np.ones(len(means)), "cholesky": np.tile(np.diag(variance**0.5), (len(means), 1, 1))}
+            variance = variance.mean(keepdims=True)
+        spread = np.tile(variance**0.5, (len(means), 1)) if self._is_diagonal else np.diag(variance**0.5)[None]
+        return {"weights": np.ones(len(means)), "cholesky": spread}
 
     def _keep(self, result: jaxem.Result, total: float) -> None:
         if not np.isfinite(result.log_likelihood):
             raise ValueError("The likelihood is not finite. Check the starting values and the scale of the data.")
-        values = jax.tree.map(np.array, _flat_values(self._model(self.n_components), result.params))
+        values = jax.tree.map(np.array, _flat_values(result.params))
         self.weights_, self.means_, cholesky = values["weights"], values["mean"], values["cholesky"].astype(float)
-        factor = np.triu(np.linalg.inv(cholesky.mT))
+        factor = 1 / cholesky if self._is_diagonal else np.triu(np.linalg.inv(cholesky.mT))
         self.covariances_, self.precisions_, self.precisions_cholesky_ = (
             self._compact(matrices).astype(self.means_.dtype)
-            for matrices in (cholesky @ cholesky.mT, factor @ factor.mT, factor)
+            for matrices in (_squared(cholesky), _squared(factor), factor)
         )
         self.converged_, self.n_iter_ = bool(result.converged), int(result.num_steps)
         self.lower_bound_ = float(result.log_likelihood) / float(total)
@@ -253,7 +251,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     # Using the fit. It lives in the public attributes alone, so users may set them, and pickles hold only NumPy.
 
     def _fitted_values(self, dtype: Any) -> Values:
-        cholesky = _covariance_factor(self._as_matrices(self.precisions_cholesky_, *self.means_.shape))
+        cholesky = _covariance_factor(self._stacked(self.precisions_cholesky_))
         values = {"weights": self.weights_, "mean": self.means_, "cholesky": cholesky}
         return {name: np.asarray(value, dtype) for name, value in values.items()}
 
@@ -274,31 +272,70 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     def _n_parameters(self) -> int:
         return int(jaxem.num_params(*self.to_jaxem()))
 
-    def _compact(self, matrices: np.ndarray) -> np.ndarray:
-        """(k, d, d) matrices in scikit-learn's shape for the structure."""
-        diagonals = np.diagonal(matrices, axis1=1, axis2=2)
-        forms = {"full": matrices, "tied": matrices[0], "diag": diagonals, "spherical": diagonals[:, 0]}
-        return forms[self.covariance_type]
+    @property
+    def _is_diagonal(self) -> bool:
+        return self.covariance_type in ("diag", "spherical")
 
-    def _as_matrices(self, compact: Any, k: int, d: int) -> np.ndarray:
-        """The inverse of `_compact`."""
-        if self.covariance_type in ("diag", "spherical"):
-            return np.reshape(compact, (k, -1, 1)) * np.eye(d)
-        return np.broadcast_to(np.asarray(compact, float), (k, d, d))
+    def _stacked(self, compact: Any) -> np.ndarray:
+        """From scikit-learn's shape for the structure, (k or 1, d, d) matrices or (k, d or 1) diagonals."""
+        compact = np.asarray(compact, float)
+        return compact.reshape(len(compact), -1) if self._is_diagonal else compact.reshape(-1, *compact.shape[-2:])
+
+    def _compact(self, stacked: np.ndarray) -> np.ndarray:
+        """The inverse of `_stacked`."""
+        return {"tied": stacked[0], "spherical": stacked[:, 0]}.get(self.covariance_type, stacked)
+
+
+# Matrices here are as `_stacked` gives them, so that diagonal ones take k d numbers and not k d².
 
 
 @compiled()
 def _params(model: jaxem.Mixture, values: Values) -> Tree:
-    return model.params(weights=values["weights"], components={name: values[name] for name in ("mean", "cholesky")})
+    weights, mean, factor = values["weights"], values["mean"], values["cholesky"]
+    if factor.ndim == 2:
+        return MixtureParams(model.mixer.params(weights, model.k), GaussianParams(mean, jnp.log(factor)))
+    factor = factor[0] if len(factor) == 1 else factor
+    return model.params(weights=weights, components={"mean": mean, "cholesky": factor})
 
 
 @compiled()
-def _flat_values(model: jaxem.Mixture, params: Tree) -> Values:
-    return {"weights": params.weights, "mean": params.components.mean, "cholesky": params.components.cholesky}
+def _flat_values(params: Tree) -> Values:
+    normal = params.components
+    factor = jnp.exp(normal.log_scale) if normal.slopes is None else normal.cholesky[: len(normal.slopes)]
+    return {"weights": params.weights, "mean": normal.mean, "cholesky": factor}
+
+
+def _squared(factor: np.ndarray) -> np.ndarray:
+    return factor**2 if factor.ndim == 2 else factor @ factor.mT
+
+
+def _checked_factor(precisions: np.ndarray) -> np.ndarray:
+    if precisions.ndim == 2:
+        if precisions.min() <= 0:
+            raise ValueError("precisions_init must be positive.")
+        return precisions**0.5
+    try:
+        factor = np.linalg.cholesky(precisions)
+    except np.linalg.LinAlgError:
+        raise ValueError("precisions_init must be positive definite.") from None
+    size = np.linalg.norm(factor, axis=2)
+    if np.any(np.abs(precisions - precisions.mT) > 1e-3 * size[:, :, None] * size[:, None]):
+        raise ValueError("precisions_init must be symmetric.")
+    return factor
+
+
+def _draw(random: np.random.RandomState, mean: np.ndarray, covariance: np.ndarray, n: int) -> np.ndarray:
+    if covariance.ndim == 1:
+        return mean + covariance**0.5 * random.standard_normal((n, len(mean)))
+    spread = np.diag(covariance) ** 0.5  # NumPy's SVD of the covariance would lose the columns on a small scale
+    correlation = covariance / spread / spread[:, None]
+    return mean + spread * random.multivariate_normal(np.zeros(len(mean)), correlation, n, check_valid="ignore")
 
 
 def _covariance_factor(factor: np.ndarray) -> np.ndarray:
     """The Cholesky factors of (F Fᵀ)⁻¹, without squaring the condition of F."""
+    if factor.ndim == 2:
+        return 1 / factor
     upper = np.linalg.qr(np.linalg.inv(factor)).R
     return upper.mT * np.sign(np.diagonal(upper, axis1=1, axis2=2))[:, None]
 

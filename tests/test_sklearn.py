@@ -101,6 +101,18 @@ def test_partial_and_warm_starts(overlapping, capsys):
     assert_allclose(from_weights.lower_bound_, score, atol=1e-4)
 
 
+def test_diagonal_covariances_are_never_made_into_matrices(rng):
+    ours, theirs = (
+        cls(2, covariance_type="diag", random_state=0) for cls in (GaussianMixture, mixture.GaussianMixture)
+    )
+    means, variances = rng.normal(size=(2, 100_000)), 1 + rng.random((2, 100_000))
+    for estimator in (ours, theirs):
+        estimator.weights_, estimator.means_ = np.array([0.3, 0.7]), means
+        estimator.covariances_, estimator.precisions_cholesky_ = variances, variances**-0.5
+    assert_allclose(ours.to_jaxem()[1].components.variance, variances, rtol=1e-5)
+    assert_allclose(ours.sample(5)[0], theirs.sample(5)[0])
+
+
 def test_attributes_set_by_hand_are_used(overlapping):
     ours, theirs = GaussianMixture(2), mixture.GaussianMixture(2)
     for estimator in (ours, theirs):
@@ -124,6 +136,7 @@ def test_attributes_set_by_hand_are_used(overlapping):
         {"weights_init": [0.5]},
         {"means_init": [0.0, 0.0]},
         {"precisions_init": [[[1.0, 2.0], [2.0, 1.0]]]},
+        {"precisions_init": [[1.0, 0.0]], "covariance_type": "diag"},
         {"precisions_init": [[[1.0, 0.5], [0.0, 1.0]]]},
     ],
 )
