@@ -4,7 +4,7 @@ A model is described by the arguments of its public constructors, so a file outl
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -97,12 +97,30 @@ def rebuild(description: Description, arrays: Arrays) -> Tree:
     raise ValueError(f"its header holds {description!r:.80}, which describes nothing")
 
 
-def find(description: Description, key: str) -> Iterator[str]:
-    """The names of each "class" in a description, or of each piece of "code" that it leaves out."""
+def find_code(description: Description) -> Iterator[str]:
+    """The name of each function or class of the user's that a description leaves out."""
     if isinstance(description, dict):
-        if isinstance(description.get(key), str):
-            yield description[key]
+        if isinstance(description.get("code"), str):
+            yield description["code"]
         description = list(description.values())
     if isinstance(description, list):
         for item in description:
-            yield from find(item, key)
+            yield from find_code(item)
+
+
+def outline(description: Description, place: str = "model") -> dict[str, Any]:
+    """What gives a model's values their meaning, by its place: the classes, and a frame's columns and levels."""
+    found: dict[str, Any] = {}
+    children: Iterable[Any] = ()
+    match description:
+        case {"class": str(name), "arguments": dict(arguments)} if not name.startswith("priors."):
+            found[place], children = name, arguments.items()
+            for column, part, levels in rebuild(arguments.get("columns"), {}) or ():
+                found.setdefault(f"part {part!r}", []).append(column if levels is None else (column, levels))
+        case {"list": list(items)}:
+            children = enumerate(items)
+        case {"dict": list(pairs)}:
+            children = pairs
+    for key, child in children:
+        found |= outline(child, f"{place}.{key}")
+    return found

@@ -14,7 +14,7 @@ from jaxem.core.model import Model
 from jaxem.core.pytree import Tree, subtract
 from jaxem.storage import archive
 from jaxem.storage.archive import Arrays
-from jaxem.storage.description import Description, describe, find, rebuild
+from jaxem.storage.description import Description, describe, find_code, outline, rebuild
 
 _HARMLESS = 1e-4  # a squared length: rounding may move a component by a hundredth of its spread
 
@@ -69,7 +69,7 @@ def load(
 def _restore(header: Description, arrays: Arrays, given: Any, like: Tree, max_bytes: int) -> tuple[Any, Tree]:
     _check_model(header["model"], given)
     values = rebuild(header["values"], arrays)
-    if like is None and (classes := sorted(set(find(header["values"], "code")))):
+    if like is None and (classes := sorted(set(find_code(header["values"])))):
         raise ValueError(f"its parameters hold {classes}. Pass like=, with parameters of the same structure")
     wide = _holds_float64(values)
     with jax.enable_x64(wide or jax.config.read("jax_enable_x64")):
@@ -89,15 +89,16 @@ def _restore(header: Description, arrays: Arrays, given: Any, like: Tree, max_by
 def _check_model(stored: Description, given: Model | None) -> None:
     """The user must give a model that holds code, and one of the file's kind."""
     if given is None:
-        if code := sorted(set(find(stored, "code"))):
+        if code := sorted(set(find_code(stored))):
             raise ValueError(f"its model holds the code {code}, which files do not keep. Call load(path, model)")
         return
-    theirs, ours = (
-        [name for name in find(description, "class") if not name.startswith("priors.")]
-        for description in (stored, describe(given, "model", {}))
-    )
-    if sorted(theirs) != sorted(ours):
-        raise ValueError(f"its model is made of {theirs}, but the given one of {ours}")
+    theirs, ours = (outline(description) for description in (stored, describe(given, "model", {})))
+    for place in theirs | ours:
+        if theirs.get(place) != ours.get(place):
+            raise ValueError(
+                f"its {place} is made of {theirs.get(place, 'nothing')!s:.200}, "
+                f"but the given one of {ours.get(place, 'nothing')!s:.200}"
+            )
 
 
 def _stored_values(model: Model, params: Tree) -> Tree:
