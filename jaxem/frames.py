@@ -18,6 +18,8 @@ from jaxem.families.frame import FrameFamily
 from jaxem.families.frame_columns import Column, Source, sources
 from jaxem.families.gaussian import Gaussian
 
+_FEW_LEVELS = 20
+
 
 def family_for(
     frame: Any,
@@ -54,7 +56,7 @@ def family_for(
     for part in sorted({column.part for column in columns}):
         own = [column for column in columns if column.part == part]
         family = _checked(parts[part] if part in parts else _default(part, own, numeric), own)
-        nulls = any(np.isnan(found[column.name].encode(column.levels)).any() for column in own)
+        nulls = any(np.isnan(found[column.name].encode(column)).any() for column in own)
         allowed = nulls if missing is None else missing
         parts[part] = dataclasses.replace(family, missing=True) if allowed else family  # type: ignore[type-var]
     return FrameFamily(parts, columns=columns)
@@ -88,7 +90,14 @@ def _column(source: Source, part: str | None, is_category: bool) -> Column:
     if (kind := source.kind()) == "empty":
         raise ValueError(f"Column {source.name!r} holds no values. Drop it.")
     if is_category or kind == "categorical":
-        return Column(source.name, part or "categorical", source.levels())
+        levels, wanted = source.levels(), is_category or part or source.declared_levels()
+        # A level that one row has to itself holds that row in the component where it starts.
+        if not wanted and len(levels) > max(_FEW_LEVELS, 0.9 * len(source.series)):
+            raise ValueError(
+                f"Column {source.name!r} has {len(levels)} different values in {len(source.series)} rows, as an "
+                "identifier has. Drop it, or name it in categorical= to model it all the same."
+            )
+        return Column(source.name, part or "categorical", levels)
     if kind is None:
         raise ValueError(
             f"Column {source.name!r} holds {source.series.dtype}, which is not all numbers, booleans or text. "

@@ -59,6 +59,13 @@ def test_weights_are_frequencies(method, key):
     assert_allclose(rates.std(), np.sqrt(variance / 600), rtol=0.12)
 
 
+def test_frequencies_of_any_size_get_poisson_counts(key):
+    weights = np.tile(np.float32([3, 1e8, 1e10]), 2000)
+    drawn = jax.jit(resampling.resample_observations)(jaxem.Data(weights, weights), key).weights
+    scores = ((drawn - weights) / np.sqrt(weights)).reshape(-1, 3)
+    assert_allclose([scores.mean(0), scores.std(0)], [[0] * 3, [1] * 3], atol=0.07)
+
+
 def test_survey_draws_keep_their_weights_and_skip_absent_rows(key):
     data = jax.device_put(TABLE)
     weights = jax.jit(

@@ -78,3 +78,10 @@ def test_bad_arguments_are_named(params):
         jaxem.condition(MODEL, params, np.zeros((20, 2)), [2, 0])
     with pytest.raises(ValueError, match="needs a Mixture"):
         jaxem.condition(jaxem.HMM(jaxem.Gaussian(), 2), params, 0.0, [0])
+    with pytest.raises(ValueError, match="just the values of the columns"):
+        jaxem.condition(MODEL, params, np.zeros(3), [2, 0])
+    for model in (jaxem.Mixture(jaxem.Gaussian(), 3), jaxem.Mixture(jaxem.Gaussian("diag"), 2)):
+        with pytest.raises(ValueError, match="one fit of this model"):
+            jaxem.marginal(model, params, [0])
+        with pytest.raises(ValueError, match="one fit of this model"):
+            jaxem.align(model, params, params)

@@ -97,6 +97,10 @@ def test_marginal_and_conditional_by_name_multiply_to_the_joint(animals):
     seen = jaxem.log_prob(*jaxem.marginal(model, result.params, known), row)
     rest = jaxem.log_prob(*jaxem.condition(model, result.params, row, known), row)
     assert_allclose(seen + rest, jaxem.log_prob(model, result.params, frame)[3], rtol=1e-5)
+    for named in (frame.iloc[3], frame.iloc[3].to_dict()):
+        assert_allclose(jaxem.log_prob(*jaxem.condition(model, result.params, named, known), row), rest, rtol=1e-6)
+    with pytest.raises(ValueError, match="lacks the column 'coat'"):
+        jaxem.condition(model, result.params, {"length": 2.0}, known)
     with pytest.raises(ValueError, match="no column 'width'"):
         jaxem.marginal(model, result.params, ["width"])
 
@@ -128,6 +132,7 @@ def test_weights_may_be_a_series(frame_of, animals):
             lambda frame: frame.assign(length=frame.length.where(frame.index != 7)),
             "Row 7 has a null in column 'length'",
         ),
+        (lambda frame: frame.assign(length=frame.length + 1.8e9), "too coarse .* 'length'"),
         (lambda frame: np.ones((300, 4)), "an array with the columns"),
     ],
 )
@@ -145,6 +150,7 @@ def test_a_bad_frame_is_an_error_that_names_the_cause(change, message, animals):
         ({"a": [None, None]}, {}, "'a' holds no values"),
         ({"a": [NAN, NAN]}, {}, "'a' holds no values"),
         ({"a": np.array(["2020-01-01"], "datetime64[ms]")}, {}, "'a' holds [Dd]ate"),
+        ({"a": [f"row {i}" for i in range(50)]}, {}, "'a' has 50 different values"),
         ({"a": [1.0]}, {"families": {"b": jaxem.Poisson()}}, "lacks the column 'b'"),
         ({"a": [1.0]}, {"categorical": ["b"]}, "lacks the column 'b'"),
         ({"a": [1.0]}, {"families": {"a": "poisson"}}, "'a' needs a family"),

@@ -3,6 +3,8 @@
 Those files are never written again. For a new kind of model, add a case and save its file once.
 """
 
+import json
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +17,8 @@ from numpy.testing import assert_allclose
 
 import jaxem
 from jaxem import HMM, Gaussian, Mixture, priors
-from jaxem.storage.description import describe, find, registry
+from jaxem.analysis.arguments import check_params
+from jaxem.storage.description import describe, registry
 
 FILES = Path(__file__).parent / "data" / "version_1"
 
@@ -116,11 +119,13 @@ def test_a_file_of_version_1_loads_and_so_does_its_copy(name, tmp_path):
     for loaded, params in (old, jaxem.load(tmp_path / "copy", *given)):
         assert_same(loaded, model)
         assert_same(params if name == "custom_model" else jaxem.values(loaded, params), values)
+    if name != "custom_model":
+        check_params(*old)
 
 
 def test_every_class_that_a_file_can_name_has_a_case():
-    covered = {name for model, _ in CASES.values() for name in find(describe(model, "model", {}), "class")}
-    assert covered == set(registry())
+    text = json.dumps([describe(model, "model", {}) for model, _ in CASES.values()])
+    assert set(re.findall(r'"class": "(.*?)"', text)) == set(registry())
 
 
 def test_a_model_with_code_must_be_given_and_be_of_the_same_kind():
@@ -128,6 +133,19 @@ def test_a_model_with_code_must_be_given_and_be_of_the_same_kind():
         jaxem.load(FILES / "custom_family.npz")
     with pytest.raises(ValueError, match=r"Poisson.*Exponential"):
         jaxem.load(FILES / "poisson.npz", CASES["exponential"][0])
+
+
+def test_a_given_model_must_give_the_values_their_meaning(tmp_path):
+    families, rates = [jaxem.Poisson(), jaxem.Exponential()], [{"rate": [1.0]}, {"rate": [2.0]}]
+    model = jaxem.Mixture(families)
+    jaxem.save(tmp_path / "fit", model, model.params(weights=[0.5, 0.5], components=rates))
+    with pytest.raises(ValueError, match="is made of Poisson, but the given one of Exponential"):
+        jaxem.load(tmp_path / "fit", jaxem.Mixture(families[::-1]))
+    model = CASES["frame"][0]
+    jaxem.load(FILES / "frame.npz", model)
+    columns = tuple(column._replace(levels=column.levels and column.levels[::-1]) for column in model.family.columns)
+    with pytest.raises(ValueError, match="its part 'categorical' is made of"):
+        jaxem.load(FILES / "frame.npz", model.replace(family=model.family.replace(columns=columns)))
 
 
 def test_containers_of_the_users_own_load_with_like(tmp_path):

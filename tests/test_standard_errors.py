@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxem
+from jaxem.analysis import curvature
 
 MODEL = jaxem.Mixture(jaxem.Gaussian(), 2)
 
@@ -128,6 +129,11 @@ def test_boundaries_redundant_logits_and_a_prior(rng):
     assert_allclose(errors["code"]["probs"][0], [[p, 0, p], [0, 0, 0]], atol=1e-4)
     assert_allclose(errors["flag"]["probs"][0], [r, 0, 0], atol=1e-4)
     assert_allclose(errors["visits"]["rate"], total**0.5 / 300, rtol=1e-3)
+
+
+def test_batches_that_skip_what_is_dead_change_nothing():
+    table = jax.numpy.array([0.0, 3, 0, 0, 1, 0, 0, 2, 5, 0, 0])
+    assert_allclose(curvature.map_live(lambda index: table[index], table != 0, curvature._ROOM // 3), table)
 
 
 def test_bad_arguments_are_named(overlapping):

@@ -1,9 +1,11 @@
+import jax
 import numpy as np
 import pandas as pd
 from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxem
+from jaxem.analysis.summary import mean_posterior
 
 
 def test_a_summary_holds_the_fit(faithful):
@@ -38,3 +40,8 @@ def test_names_and_levels_stay_text():
     page = summary._repr_html_()
     assert "<script>" not in page and "<b>" not in page and "&lt;script&gt;" in page and "a &amp; b" in page
     assert "\x1b" not in str(summary) and r"a & b\x1b[2J\n" in str(summary)
+
+
+def test_shares_keep_their_digits_over_many_rows():
+    q, weights = np.tile(np.float32([0.3, 0.7]), (2**21, 1)), np.ones(2**21, np.float32)
+    assert_allclose(jax.jit(mean_posterior)(jaxem.Mixture(jaxem.Gaussian(), 2), q, weights), [0.3, 0.7], rtol=1e-5)

@@ -9,11 +9,12 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxem.analysis.arguments import require_components
+from jaxem.analysis.arguments import check_params, same_shapes
 from jaxem.core.control import compiled, when
 from jaxem.core.family import Family
 from jaxem.core.latent import ComponentModel
-from jaxem.core.pytree import Tree, cast, float_type, same_structure
+from jaxem.core.pytree import Tree, cast, float_type
+from jaxem.steps import require_components
 
 _PROBES = 32
 _FAR = 1e30  # the assignment needs finite costs
@@ -27,8 +28,8 @@ def align(model: ComponentModel, params: Tree, reference: Tree) -> tuple[Tree, A
     matter. Unlike components keep their places, as do all if the match would move a fixed value.
     """
     require_components(model, "align")
-    shapes, wanted = ([jnp.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (params, reference))
-    if not same_structure(params, reference) or shapes != wanted:
+    if not same_shapes(params, reference):
+        shapes, wanted = ([jnp.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (params, reference))
         raise ValueError(
             f"params and reference must come from one model, but their leaves have shapes {shapes} and {wanted}. "
             "To align a batch, use jax.vmap."
@@ -38,6 +39,7 @@ def align(model: ComponentModel, params: Tree, reference: Tree) -> tuple[Tree, A
 
 @compiled()
 def _align(model: ComponentModel, params: Tree, reference: Tree) -> tuple[Tree, Array]:
+    check_params(model, params)
     params, reference = (model.constrain(cast(p, float_type(params))) for p in (params, reference))
     identity = jnp.arange(model.k, dtype=jnp.int32)
     if model.k == 1 or isinstance(params.components, list):

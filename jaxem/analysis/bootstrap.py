@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.analysis.alignment import align
-from jaxem.analysis.arguments import FitOptions, one_of, require_components
+from jaxem.analysis.arguments import FitOptions, one_of
 from jaxem.analysis.resampling import (
     in_rows,
     map_replicates,
@@ -24,7 +24,7 @@ from jaxem.core.latent import ComponentModel, RowwiseModel, positive_integer
 from jaxem.core.pytree import Node, Tree
 from jaxem.fitting.fit import fit
 from jaxem.fitting.result import FitWarning, Result, Status
-from jaxem.steps import num_params, prepare
+from jaxem.steps import num_params, prepare, require_components
 
 METHODS = ("nonparametric", "survey", "parametric")
 _FOR_ONE_FIT = ("history", "record", "derivative")

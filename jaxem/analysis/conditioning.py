@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.analysis.arguments import as_given, require_components
+from jaxem.analysis.arguments import as_given, check_params
 from jaxem.core.control import compiled
 from jaxem.core.data import Data, as_arrays
 from jaxem.core.entry import call
 from jaxem.core.latent import ComponentModel, RowwiseModel
 from jaxem.core.pytree import Tree, cast, float_type
 from jaxem.core.rows import Rows, Tile
+from jaxem.families.frame import FrameFamily
 from jaxem.models.mixture import Mixture
 from jaxem.models.weights import LEAST_SHARE, WeightParams, logits_of
-from jaxem.steps import e_step
+from jaxem.steps import e_step, require_components
 
 
 def marginal(model: ComponentModel, params: Tree, columns: Any) -> tuple[ComponentModel, Tree]:
@@ -32,6 +33,7 @@ def condition(model: Mixture, params: Tree, x: Any, columns: Any, *, gate: Any =
     The new weights are the posterior p(z | x), and each component is conditioned on x.
 
     Args:
+        x: The values, in the order of `columns`. With `family_for`, also a frame, series or dict that names them.
         gate: That row's input to the model's gate, if it has one. The result has plain weights.
     """
     if not isinstance(model, Mixture):
@@ -39,7 +41,10 @@ def condition(model: Mixture, params: Tree, x: Any, columns: Any, *, gate: Any =
     columns = _as_columns(columns)
     seen, seen_params = _marginal(model, params, columns)
     inputs = jax.tree.map(lambda leaf: leaf[None], as_arrays(gate, "gate"))
+    x = seen.family.in_order(x) if isinstance(seen.family, FrameFamily) else x
     row = seen.read(Data(x if hasattr(x, "columns") else jax.tree.map(_as_one_row, as_arrays(x)), gate=inputs))
+    if isinstance(row.x, Array | np.ndarray) and row.x.shape[1:] != (len(columns),):
+        raise ValueError(f"x must hold just the values of the columns {columns}, but has shape {np.shape(x)}.")
     return _condition(model, params, row.x, e_step(seen, seen_params, row), columns)
 
 
@@ -70,6 +75,7 @@ def _as_one_row(leaf: Array) -> Array:
 
 @compiled("columns")
 def _marginal(model: ComponentModel, params: Tree, columns: tuple[Any, ...]) -> tuple[ComponentModel, Tree]:
+    check_params(model, params)
     params = model.constrain(params)
     family, components = model.family.marginal(params.components, columns)
     model = model.replace(family=family)

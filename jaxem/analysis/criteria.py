@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.analysis.arguments import require_components
 from jaxem.core.entry import call
 from jaxem.core.latent import ComponentModel, RowwiseModel
 from jaxem.core.pytree import Node, Tree
 from jaxem.core.rows import Rows
+from jaxem.steps import require_components
 
 CRITERIA = ("aic", "bic", "icl")
 
@@ -44,14 +44,12 @@ class Scores(Node):
 
 def aic(model: ComponentModel, params: Tree, data: Any) -> Array:
     """Akaike's (1974) criterion, −2 log L + 2p, for p free parameters."""
-    require_components(model, "aic")
-    return call(_aic, model, params, data)
+    return call(_aic, require_components(model, "aic"), params, data)
 
 
 def bic(model: ComponentModel, params: Tree, data: Any) -> Array:
     """Schwarz's (1978) criterion, −2 log L + p log n. n is the total weight of the rows, or of an HMM's time steps."""
-    require_components(model, "bic")
-    return call(_bic, model, params, data)
+    return call(_bic, require_components(model, "bic"), params, data)
 
 
 def icl(model: ComponentModel, params: Tree, data: Any) -> Array:
@@ -59,8 +57,7 @@ def icl(model: ComponentModel, params: Tree, data: Any) -> Array:
 
     See Biernacki, Celeux and Govaert (2000).
     """
-    require_components(model, "icl")
-    return call(_icl, model, params, data)
+    return call(_icl, require_components(model, "icl"), params, data)
 
 
 def score(model: ComponentModel, params: Tree, rows: Rows) -> Scores:

@@ -67,13 +67,16 @@ def _axis_of_part(model: ComponentModel, x: Any, keys: list[str]) -> _Axis:
 def _numbers(keys: list[str], value: np.ndarray, error: np.ndarray, axis: _Axis) -> Iterator[tuple[str, float, float]]:
     """The name, value and error of each entry of one component's array."""
     named = np.shape(value)[:1] == (len(axis.names),)
-    symmetric = np.ndim(value) == 2 and keys[-1:] and keys[-1] in _SYMMETRIC and np.allclose(value, value.T)
+    last = keys[-1] if keys else ""
+    square = np.ndim(value) == 2 and value.shape == value.T.shape
+    symmetric = square and last in _SYMMETRIC and np.allclose(value, value.T)
     for index in np.ndindex(np.shape(value)):
         labels = [axis.names[i] if named and (n == 0 or symmetric) else str(i) for n, i in enumerate(index)]
         if len(index) == 2:
             i, j = index
             levels = axis.levels[i] if named and axis.levels else None
-            if (symmetric and (j < i or value[i, j] == error[i, j] == 0)) or (levels and j >= len(levels)):
+            structural = (symmetric or last == "probs") and value[i, j] == error[i, j] == 0
+            if structural or (symmetric and j < i) or (levels and j >= len(levels)):
                 continue
             labels = [f"{labels[0]} = {levels[j]}"] if levels else labels
         name = ".".join(keys) + (f"[{', '.join(labels)}]" if labels else "")

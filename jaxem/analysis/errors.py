@@ -13,13 +13,14 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxem.analysis.arguments import one_of, require_components
+from jaxem.analysis.arguments import one_of
 from jaxem.analysis.curvature import Curvature, curvature_of, map_live
 from jaxem.core.entry import call
 from jaxem.core.family import Values
 from jaxem.core.latent import ComponentModel
 from jaxem.core.pytree import Tree, epsilon
 from jaxem.core.rows import Rows
+from jaxem.steps import require_components
 
 METHODS = ("observed", "sandwich")
 

@@ -15,6 +15,7 @@ from jaxem.core.data import Data, num_rows
 from jaxem.core.entry import enter
 from jaxem.core.latent import ComponentModel
 from jaxem.core.pytree import Tree, float_type, same_structure
+from jaxem.families.poisson import draw_counts
 
 T = TypeVar("T")
 
@@ -45,7 +46,7 @@ def resample_observations(data: Data, key: Array) -> Data:
         return resample_rows(data, key)
     weights = data.weights.astype(float_type(data.x))
     each = jnp.minimum(weights.sum() / jnp.sum(weights > 0), 1)  # no row stands for less than one, on average
-    return data.replace(weights=each * jax.random.poisson(key, weights / each).astype(weights.dtype))
+    return data.replace(weights=each * draw_counts(key, weights / each))
 
 
 def resample_rows(data: Data, key: Array) -> Data:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.analysis.arguments import one_of, require_components
+from jaxem.analysis.arguments import one_of
 from jaxem.analysis.criteria import CRITERIA, Scores, score
 from jaxem.analysis.entries import entries
 from jaxem.analysis.errors import METHODS, standard_errors
@@ -21,6 +21,7 @@ from jaxem.core.family import Values
 from jaxem.core.latent import ComponentModel, RowwiseModel
 from jaxem.core.pytree import Tree
 from jaxem.core.rows import Rows
+from jaxem.steps import require_components
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -74,9 +75,18 @@ def summary(model: ComponentModel, params: Tree, data: Any, *, method: str | Non
     return Summary(describe(model), Table([fit]), Table(components), Table(estimates))
 
 
+def mean_posterior(model: ComponentModel, q: Tree, weights: Array) -> Array:
+    """(k,) each component's share of units with these weights."""
+    marginals = (q if isinstance(model, RowwiseModel) else q.marginals).reshape(len(weights), -1)
+    return _total(marginals, weights) / weights.sum()
+
+
+def _total(columns: Array, weights: Array) -> Array:
+    return jnp.sum(weights[:, None] * columns, 0)  # a matrix product adds in order, and loses digits over many rows
+
+
 def _describe(model: ComponentModel, params: Tree, rows: Rows) -> tuple[Values, Scores, Array, Array, Array]:
     q, weights, k = model.posterior(params, rows), model.units(rows).weights, model.num_components
     entropy = rows.total * model.terms(params, rows.given(q)).entropy
-    shares = weights @ (q if isinstance(model, RowwiseModel) else q.marginals).reshape(-1, k) / weights.sum()
-    sizes = weights @ jax.nn.one_hot(jnp.ravel(model.predict(params, rows)), k, dtype=weights.dtype)
-    return model.values(params), score(model, params, rows), entropy, shares, sizes
+    sizes = _total(jax.nn.one_hot(jnp.ravel(model.predict(params, rows)), k, dtype=weights.dtype), weights)
+    return model.values(params), score(model, params, rows), entropy, mean_posterior(model, q, weights), sizes

@@ -46,14 +46,32 @@ class FrameFamily(Product):
 
     def _encode(self, frame: Any) -> Named:
         found = sources(frame, [column.name for column in self.columns])
-        arrays = {column.name: found[column.name].encode(column.levels) for column in self.columns}
+        arrays = {column.name: found[column.name].encode(column) for column in self.columns}
         # Codes and booleans fit in any float, so the numbers alone decide the type.
         numeric = [c.name for c in self.columns if c.levels is None and found[c.name].kind() == "numeric"]
         dtype = np.result_type(*{arrays[name].dtype for name in numeric} or [np.float64])
-        return {
+        parts = {
             part: np.stack([arrays[column.name] for column in self.columns_of(part)], 1, dtype=dtype)
             for part in self.families
         }
+        try:
+            return as_arrays(parts)
+        except ValueError:  # its message numbers the columns of a part, so look for one to name
+            for name in numeric:
+                as_arrays(arrays[name], repr(name))
+            raise
+
+    def in_order(self, row: Any) -> Any:
+        """One row that a series or dict gives by name, as a list in the order of `columns`. Others pass."""
+        if library_of(row) or not hasattr(row, "keys"):
+            return row
+        cells, names = {str(name): cell for name, cell in row.items()}, [column.name for column in self.columns]
+        by_part = cells.keys() == self.families.keys() and not any(isinstance(c, str) for c in cells.values())
+        if cells.keys().isdisjoint(names) or (by_part and isinstance(row, Mapping)):
+            return row
+        if absent := [name for name in names if name not in cells]:
+            raise ValueError(f"The row lacks the column {absent[0]!r}. It has {list(cells)}.")
+        return [cells[c.name] if c.levels is None else c.codes([cells[c.name]])[0] for c in self.columns]
 
     def _split(self, x: Any, columns: tuple[Column, ...]) -> Named:
         """An array with these columns on its last axis, by part."""

@@ -2,7 +2,7 @@
 
 import abc
 import collections
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -21,6 +21,15 @@ class Column(NamedTuple):
     name: str
     part: str
     levels: tuple[Level, ...] | None = None
+
+    def codes(self, values: Iterable[Any]) -> list[int]:
+        """The code of each of these levels."""
+        known, found = {level: code for code, level in enumerate(self.levels or ())}, list(map(_plain, values))
+        if unknown := [level for level in found if level not in known]:
+            raise ValueError(
+                f"Column {self.name!r} has the unknown level {_some(unknown)}. The model knows {_some(known)}."
+            )
+        return [known[level] for level in found]
 
 
 class Source(abc.ABC):
@@ -52,21 +61,16 @@ class Source(abc.ABC):
         found = set(map(_plain, self.factorize()[1]))
         return tuple(sorted(found, key=lambda level: (isinstance(level, str), level)))
 
-    def encode(self, levels: tuple[Level, ...] | None) -> np.ndarray:
-        """Numbers, or the codes of these levels. Null is NaN."""
-        if levels is None:
+    def encode(self, column: Column) -> np.ndarray:
+        """Numbers, or the codes of the column's levels. Null is NaN."""
+        if column.levels is None:
             if (kind := self.kind()) == "empty":
                 return np.full(len(self.series), np.nan)
             if kind not in ("numeric", "boolean"):
                 raise ValueError(f"Column {self.name!r} must hold numbers, but has the type {self.series.dtype}.")
             return self.floats()
-        (codes, found), known = self.factorize(), {level: code for code, level in enumerate(levels)}
-        found = list(map(_plain, found))
-        if unknown := [level for level in found if level not in known]:
-            raise ValueError(
-                f"Column {self.name!r} has the unknown level {_some(unknown)}. The model knows {_some(levels)}."
-            )
-        return np.array([*(known[level] for level in found), np.nan])[codes]
+        codes, found = self.factorize()
+        return np.array([*column.codes(found), np.nan])[codes]
 
 
 class _Pandas(Source):

@@ -20,6 +20,7 @@ def history(result: Result, *, ax: Axes | None = None, label: str | None = None)
 
     `label` names the line in a legend, for comparing fits on the same axes.
     """
+    _require(result, Result, "history", "fit")
     energies = np.asarray(result.history)
     if energies.size == 0:
         raise ValueError("This result has no history. Call fit with history=, the number of steps to keep.")
@@ -40,6 +41,7 @@ def restarts(result: Result, *, ax: Axes | None = None) -> Axes:
 
     The default search scores its runs on a sample if the data are large, so they scatter about the line.
     """
+    _require(result, Result, "restarts", "fit")
     if np.ndim(result.log_likelihood):
         raise ValueError("restarts draws one result, but this is a batch. Pick one with jax.tree.map.")
     ends, statuses = np.asarray(result.runs.log_likelihood), np.asarray(result.runs.status)
@@ -60,6 +62,7 @@ def criterion(selection: Selection, *, ax: Axes | None = None) -> Axes:
 
     A star marks the choice. Hollow marks are fits with a flaw, which rank behind all sound ones. Failures are gaps.
     """
+    _require(selection, Selection, "criterion", "select")
     name, groups = selection.criterion, collections.defaultdict(list)
     for model, row in zip(selection.models, selection.table, strict=True):
         groups[repr(model.replace(k=None))].append((model, row))
@@ -77,6 +80,11 @@ def criterion(selection: Selection, *, ax: Axes | None = None) -> Axes:
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="components k", ylabel=f"{name.upper()} (lower is better)")
     return ax
+
+
+def _require(value: Any, kind: type, caller: str, source: str) -> None:
+    if not isinstance(value, kind):
+        raise ValueError(f"{caller} draws what jaxem.{source} returns, not a {type(value).__name__}.")
 
 
 def _labels(models: list[Any]) -> list[str]:

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxem.analysis.arguments import require_components
+from jaxem.analysis.arguments import as_given
+from jaxem.analysis.summary import mean_posterior
 from jaxem.core.data import Data
 from jaxem.core.entry import call
 from jaxem.core.latent import ComponentModel
@@ -14,7 +15,7 @@ from jaxem.core.pytree import Tree
 from jaxem.core.rows import Rows
 from jaxem.families.frame import FrameFamily
 from jaxem.families.noisy_gaussian import NoisyGaussian
-from jaxem.models.hmm import HMM
+from jaxem.steps import require_components
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,10 +85,9 @@ class Table:
 
 
 def _assign(model: ComponentModel, params: Tree, rows: Rows) -> tuple[Any, ...]:
-    units, q = model.units(rows), model.posterior(params, rows)
-    q = (q.marginals if isinstance(model, HMM) else q).reshape(len(units.weights), -1)
-    x = getattr(units.x, "raw", units.x)  # unlike components each have their own view
-    return x, units.weights, model.predict(params, rows), units.weights @ q / units.weights.sum()
+    units = model.units(rows)
+    shares = mean_posterior(model, model.posterior(params, rows), units.weights)
+    return as_given(units.x), units.weights, model.predict(params, rows), shares
 
 
 def _names(model: ComponentModel, x: Any, part: Any, d: int) -> list[tuple[str, Any, Any]]:
