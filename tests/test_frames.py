@@ -97,7 +97,7 @@ def test_marginal_and_conditional_by_name_multiply_to_the_joint(animals):
     seen = jaxem.log_prob(*jaxem.marginal(model, result.params, known), row)
     rest = jaxem.log_prob(*jaxem.condition(model, result.params, row, known), row)
     assert_allclose(seen + rest, jaxem.log_prob(model, result.params, frame)[3], rtol=1e-5)
-    for named in (frame.iloc[3], frame.iloc[3].to_dict()):
+    for named in (frame.iloc[3], frame.iloc[3].to_dict(), frame.iloc[3][known].tolist()):
         assert_allclose(jaxem.log_prob(*jaxem.condition(model, result.params, named, known), row), rest, rtol=1e-6)
     with pytest.raises(ValueError, match="lacks the column 'coat'"):
         jaxem.condition(model, result.params, {"length": 2.0}, known)

@@ -56,6 +56,14 @@ def test_each_ellipse_holds_its_share_of_its_component(drawn):
     assert_allclose(dots.get_facecolors()[first, :3] - given.patches[0].get_edgecolor()[:3], 0)
 
 
+@pytest.mark.parametrize("columns", [[0, 1], [1, 0]])
+def test_ellipses_do_not_mind_the_units(columns, drawn):
+    scale, x = np.array([1e9, 1e-10, 1]), drawn[1]
+    components = {"mean": MEAN * scale, "covariance": COVARIANCE * np.outer(scale, scale)}
+    ax = plot.ellipses(MODEL, MODEL.params(weights=[0.4, 0.6], components=components), x * scale, columns=columns)
+    assert_allclose(share_inside(ax.patches[0], (x * scale)[drawn[2] == 0][:, columns]), 0.95, atol=0.02)
+
+
 def test_ellipses_of_heavy_tails_hold_their_share_too(key):
     model = jaxem.Mixture(jaxem.StudentT(), 1)
     params = model.params(weights=[1.0], components={"mean": MEAN[:1], "scale": COVARIANCE[:1], "df": [3.0]})

@@ -34,7 +34,7 @@ def entries(model: ComponentModel, values: Values, errors: Values, data: Data) -
     found: list[Entry] = []
     for top in sorted(values, key=lambda top: top == "components"):
         leaves = zip(jax.tree.leaves_with_path(values[top]), jax.tree.leaves(errors[top]), strict=True)
-        for (path, value), error in sorted(leaves, key=lambda leaf: not _LEADING & set(leaf[0][0])):
+        for (path, value), error in sorted(leaves, key=lambda leaf: _place(leaf[0][0])):
             keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
             if top != "components":
                 by_group = (top, *keys) == ("gate", "weights")
@@ -47,6 +47,11 @@ def entries(model: ComponentModel, values: Values, errors: Values, data: Data) -
             for j, (own, own_error) in enumerate(parts, first):
                 found += (Entry(j, *rest) for rest in _numbers(keys, own, own_error, axis))
     return sorted(found, key=lambda entry: entry.component)
+
+
+def _place(path: tuple[Any, ...]) -> tuple[str, bool]:
+    """The values of a part stay together, with its centre first."""
+    return jax.tree_util.keystr(path[:-1]), not _LEADING & set(path[-1:])
 
 
 def _axis_of(x: Any) -> _Axis:

@@ -62,12 +62,18 @@ class FrameFamily(Product):
             raise
 
     def in_order(self, row: Any) -> Any:
-        """One row that a series or dict gives by name, as a list in the order of `columns`. Others pass."""
+        """One row with names or with text in it, as numbers in the order of `columns`. Others pass."""
+        names = [column.name for column in self.columns]
+        row = [row] if isinstance(row, str) else row
+        if isinstance(row, list | tuple) and any(isinstance(cell, str) for cell in row):
+            if len(row) != len(names):
+                raise ValueError(f"The row must hold just the values of the columns {names}, not {row}.")
+            row = dict(zip(names, row, strict=True))
         if library_of(row) or not hasattr(row, "keys"):
             return row
-        cells, names = {str(name): cell for name, cell in row.items()}, [column.name for column in self.columns]
-        by_part = cells.keys() == self.families.keys() and not any(isinstance(c, str) for c in cells.values())
-        if cells.keys().isdisjoint(names) or (by_part and isinstance(row, Mapping)):
+        cells = {str(name): cell for name, cell in row.items()}
+        scalars_by_name = cells.keys() == set(names) and not any(map(np.ndim, cells.values()))
+        if cells.keys().isdisjoint(names) or (cells.keys() == self.families.keys() and not scalars_by_name):
             return row
         if absent := [name for name in names if name not in cells]:
             raise ValueError(f"The row lacks the column {absent[0]!r}. It has {list(cells)}.")

@@ -124,12 +124,14 @@ def _draw_pair(ax: Axes, table: Table, components: list[Values], x: Series, y: S
             continue
         centre, df = (first[0][x.index], second[0][y.index]), min(first[2], second[2])
         cross = first[1][x.index, y.index] if x.part == y.part else 0  # parts are independent
-        matrix = np.array([[first[1][x.index, x.index], cross], [cross, second[1][y.index, y.index]]], float)
-        variances, directions = np.linalg.eigh(matrix)
+        a, b, c = map(float, (first[1][x.index, x.index], cross, second[1][y.index, y.index]))
+        # Jacobi's rotation stays within 45° of the axes, so it keeps its digits when the columns' units differ vastly.
+        angle = 0.5 * np.arctan2(2 * b if a >= c else -2 * b, abs(a - c))
+        variances = np.maximum([a + b * np.tan(angle), c - b * np.tan(angle)], 0)
         # The squared radius follows χ² with 2 degrees of freedom, or twice F(2, df) for Student's t.
         normal = -2 * np.log1p(-mass)
-        minor, major = 2 * np.sqrt(np.maximum(variances, 0) * (normal if df == np.inf else df * np.expm1(normal / df)))
-        angle = np.degrees(np.arctan2(directions[1, 1], directions[0, 1]))
-        ax.add_patch(Ellipse(centre, major, minor, angle=angle, fill=False, edgecolor=colour, linewidth=1.5))
+        width, height = 2 * np.sqrt(variances * (normal if df == np.inf else df * np.expm1(normal / df)))
+        look: dict[str, Any] = {"fill": False, "edgecolor": colour, "linewidth": 1.5}
+        ax.add_patch(Ellipse(centre, width, height, angle=np.degrees(angle), **look))
         ax.plot(*centre, "+", color="black")
     ax.autoscale_view()

@@ -50,7 +50,7 @@ def _slices(model: ComponentModel, source: Any, number: int | None) -> Iterator[
     n = shapes[0][0]
     step = max(1, _SLICE * n // max(1, sum(map(math.prod, shapes))))
     for first in range(0, n, step):
-        parts = [getattr(leaf, "iloc", leaf)[first : first + step] for leaf in leaves]
+        parts = [(leaf.iloc if hasattr(leaf, "iloc") else leaf)[first : first + step] for leaf in leaves]
         yield Piece(jax.tree.unflatten(structure, parts), number, first)
 
 
