@@ -34,7 +34,7 @@ def entries(model: ComponentModel, values: Values, errors: Values, data: Data) -
     found: list[Entry] = []
     for top in sorted(values, key=lambda top: top == "components"):
         leaves = zip(jax.tree.leaves_with_path(values[top]), jax.tree.leaves(errors[top]), strict=True)
-        for (path, value), error in sorted(leaves, key=lambda leaf: not _LEADING & set(leaf[0][0])):
+        for (path, value), error in sorted(leaves, key=lambda leaf: _place(leaf[0][0])):
             keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
             if top != "components":
                 by_group = (top, *keys) == ("gate", "weights")
@@ -47,6 +47,11 @@ def entries(model: ComponentModel, values: Values, errors: Values, data: Data) -
             for j, (own, own_error) in enumerate(parts, first):
                 found += (Entry(j, *rest) for rest in _numbers(keys, own, own_error, axis))
     return sorted(found, key=lambda entry: entry.component)
+
+
+def _place(path: tuple[Any, ...]) -> tuple[str, bool]:
+    """The values of a part stay together, with its centre first."""
+    return jax.tree_util.keystr(path[:-1]), not _LEADING & set(path[-1:])
 
 
 def _axis_of(x: Any) -> _Axis:
@@ -67,13 +72,16 @@ def _axis_of_part(model: ComponentModel, x: Any, keys: list[str]) -> _Axis:
 def _numbers(keys: list[str], value: np.ndarray, error: np.ndarray, axis: _Axis) -> Iterator[tuple[str, float, float]]:
     """The name, value and error of each entry of one component's array."""
     named = np.shape(value)[:1] == (len(axis.names),)
-    symmetric = np.ndim(value) == 2 and keys[-1:] and keys[-1] in _SYMMETRIC and np.allclose(value, value.T)
+    last = keys[-1] if keys else ""
+    square = np.ndim(value) == 2 and value.shape == value.T.shape
+    symmetric = square and last in _SYMMETRIC and np.allclose(value, value.T)
     for index in np.ndindex(np.shape(value)):
         labels = [axis.names[i] if named and (n == 0 or symmetric) else str(i) for n, i in enumerate(index)]
         if len(index) == 2:
             i, j = index
             levels = axis.levels[i] if named and axis.levels else None
-            if (symmetric and (j < i or value[i, j] == error[i, j] == 0)) or (levels and j >= len(levels)):
+            structural = (symmetric or last == "probs") and value[i, j] == error[i, j] == 0
+            if structural or (symmetric and j < i) or (levels and j >= len(levels)):
                 continue
             labels = [f"{labels[0]} = {levels[j]}"] if levels else labels
         name = ".".join(keys) + (f"[{', '.join(labels)}]" if labels else "")
