@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.core.assign import Assign, posterior_assignment
+from jaxem.core.assign import Assign, posterior_assignment, softmax
 from jaxem.core.chart import Chart, Patch, patch_of
 from jaxem.core.control import any_lane, when
 from jaxem.core.data import Data, as_arrays, num_rows
@@ -287,6 +287,10 @@ class ComponentModel(Model):
     def unit_logits(self, params: Tree, rows: Rows) -> Array:
         """(k, u) log p(x, z) of each unit."""
 
+    def assess(self, params: Tree, rows: Rows) -> tuple[Array, Array]:
+        """`log_likelihood` and `unit_logits`."""
+        return self.log_likelihood(params, rows), self.unit_logits(params, rows)
+
     @abc.abstractmethod
     def subsample(self, params: Tree, rows: Rows, size: int, key: Array) -> Rows:
         """About `size` reweighted units, unsharded. They favour what is rare under `params`, which may be None."""
@@ -329,6 +333,14 @@ class RowwiseModel(ComponentModel):
 
     def update(self, params: Tree, rows: Rows, assign: Assign = posterior_assignment, **options: Any) -> Update:
         return super().update(params, rows, assign=assign, **options)
+
+    def assess(self, params: Tree, rows: Rows) -> tuple[Array, Array]:
+        logits = self.unit_logits(params, rows)
+        return jnp.sum(self.units(rows).weights * softmax(logits)[1]), logits
+
+    @abc.abstractmethod
+    def rough_logits(self, params: Tree, rows: Rows) -> Array:
+        """`unit_logits`, only as accurate as an E-step needs them."""
 
     @abc.abstractmethod
     def joint(self, params: Tree, kernel: Kernel) -> Callable[[Tile, Tree], Array]:

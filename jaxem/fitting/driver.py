@@ -116,9 +116,10 @@ def conclude(model: Model, rows: Any, run: Run) -> Result:
     )
 
 
-def finish(model: Model, rows: Any, result: Result) -> tuple[Result, Array]:
-    """The result with its log-likelihood, and F there."""
-    log_likelihood = jnp.where(rows.valid, model.log_likelihood(result.params, rows), jnp.nan)
+def finish(model: Model, rows: Any, result: Result, known: Array | None = None) -> tuple[Result, Array]:
+    """The result with its log-likelihood, unless that is `known`; and F there."""
+    log_likelihood = model.log_likelihood(result.params, rows) if known is None else known
+    log_likelihood = jnp.where(rows.valid, log_likelihood, jnp.nan)
     broken = rows.valid & ~jnp.isfinite(log_likelihood)
     status, flaw = (
         jnp.where(broken, jnp.int32(Status.NON_FINITE), result.status),

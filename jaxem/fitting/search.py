@@ -1,30 +1,33 @@
 """The default search: varied starts, then repairs of the best fit, on a sample if the data are large."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.algorithms.squarem import Squarem
+from jaxem.core.assign import softmax
 from jaxem.core.control import any_lane
-from jaxem.core.latent import ComponentModel
-from jaxem.core.pytree import Node, select, zeros_like
+from jaxem.core.latent import ComponentModel, RowwiseModel
+from jaxem.core.pytree import Node, Tree, select, zeros_like
 from jaxem.core.rows import Rows
 from jaxem.fitting.driver import Plan, begin, conclude, drive, finish
-from jaxem.fitting.repair import repair
+from jaxem.fitting.repair import Fit, measured_repair, repair
 from jaxem.fitting.result import Result, Runs, Status
+from jaxem.fitting.probe import probe
 from jaxem.fitting.soundness import flaws
-from jaxem.fitting.starts import Space, first_sample, fresh_owners, from_owners, sample_size
+from jaxem.fitting.starts import Space, draw_noise, first_sample, fresh_partition, sample_size
 
-_MOST_REPAIRS = 40  # and two for each component
+_MOST_REPAIRS = 40  # and one for each component
 
 
-class _Best(Node):
-    """The best run so far, and what a repair needs to know of it."""
+class _Entry(Node):
+    """A run that has ended. Its `score` is F, plus the optimism of a sample."""
 
     result: Result
-    energy: Array
-    logits: Array
-    flawed: Array
+    score: Array
+    fit: Fit
 
 
 class _Search(Node):
@@ -34,7 +37,7 @@ class _Search(Node):
         failures: Repairs since the last one that helped.
     """
 
-    best: _Best
+    best: _Entry
     runs: Runs
     attempt: Array
     failures: Array
@@ -46,47 +49,54 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
     """The best fit that a search finds. Its runs follow one another, so each can be dropped as soon as it lags."""
     k, size = model.num_components, sample_size(model, rows)
     starts, patience = _effort(model, rows, size)
-    most = starts + (_MOST_REPAIRS + 2 * k if k > 1 else 0)
-    keys = jax.random.split(key, most + 1)
-    sample = first_sample(model, rows, keys[most])
-    race = plan if size is None else plan.replace(algorithm=Squarem(), tol=0.3 / size, max_steps=30, stop="gain")
+    most = starts + (_MOST_REPAIRS + k if k > 1 else 0)
+    race = plan
+    if size is not None:
+        race = plan.replace(algorithm=Squarem(), tol=jnp.maximum(plan.tol, 0.3 / size), max_steps=30, stop="gain")
 
-    def try_one(state: _Search) -> tuple[_Best, Array]:
-        best, sample, space, key = state.best, state.sample, state.space, keys[state.attempt]
+    def propose(state: _Search, key: Array) -> Array:
+        best, space, noise = state.best, state.space, draw_noise(state.space, k, key)
+        kinds = [lambda: fresh_partition(space, model.active, method, state.attempt, noise)]
+        if k > 1 and isinstance(model, RowwiseModel) and _measures(model, state.sample):
+            trials = functools.partial(probe, model, state.sample, best.result.params, best.fit.logits)
+            kinds.append(lambda: measured_repair(trials, space, best.fit, model.active, state.failures, noise))
+        elif k > 1:
+            kinds.append(lambda: repair(space, best.fit, model.active, state.failures, noise))
+        return lax.switch((state.attempt >= starts).astype(jnp.int32), kinds)
 
-        def fresh() -> Array:
-            return fresh_owners(space, model.active, method, state.attempt, key)
-
-        def repaired() -> Array:
-            return repair(space, best.logits, best.flawed, model.active, state.failures, key)
-
-        owners = lax.cond(state.attempt < starts, fresh, repaired) if k > 1 else fresh()
-        params = from_owners(model, sample, owners, key)
+    def try_one(state: _Search) -> tuple[_Entry, Array]:
+        best, sample, own = state.best, state.sample, jax.random.fold_in(key, state.attempt)
+        params = model.from_partition(_briefly(model, sample), propose(state, own), own)
         if size is not None:
             params = select(state.attempt == starts, best.result.params, params)
-        margin = (0.02 if size is None else 0.5) / sample.count
+        margin = 0.02 / sample.count if size is None else 1.7 * race.tol
         comparable = (best.result.flaw == 0) & race.algorithm.monotone & race.algorithm.tight
-        run = drive(model, sample, params, key, race, jnp.where(comparable, best.energy - margin, jnp.inf))
-        result, energy = finish(model, sample, conclude(model, sample, run))
-        logits = model.unit_logits(result.params, sample)
+        to_beat = best.score - margin - (best.fit.optimism.sum() - best.fit.optimism.max() / 2)
+        run = drive(model, sample, params, own, race, jnp.where(comparable, to_beat, jnp.inf))
+
+        result = conclude(model, sample, run)
+        log_likelihood, logits = model.assess(result.params, _briefly(model, sample))
+        result, energy = finish(model, sample, result, log_likelihood)
         flaw = flaws(model, model.units(sample), logits, run.state.floored)
+        optimism = jnp.zeros(k, rows.dtype) if size is None else _optimism(model, result.params, state.space, logits)
         result = result.replace(flaw=jnp.maximum(result.flaw, flaw.max()))
-        return _Best(result, energy, logits, flaw > 0), margin + 4 * run.state.noise
+        entry = _Entry(result, energy + optimism.sum(), Fit(logits, flaw > 0, optimism))
+        return entry, margin + 4 * run.state.noise
 
     def resample(state: _Search) -> _Search:
         """Draw a sample that favours what the best fit explains badly. The next run scores that fit on it."""
-        sample = model.subsample(state.best.result.params, rows, size or 0, keys[starts])
+        sample = model.subsample(state.best.result.params, rows, size or 0, jax.random.fold_in(key, most))
         return state.replace(best=_forget(state.best), sample=sample, space=Space.of(model, model.units(sample)))
 
     def step(state: _Search) -> _Search:
         if size is not None and k > 1:
             state = lax.cond(state.attempt == starts, resample, lambda state: state, state)
-        (new, margin), best = try_one(state), state.best
-        tie = new.result.flaw == best.result.flaw
-        wins = (new.result.flaw < best.result.flaw) | (tie & (new.energy < best.energy - margin))
+        (new, margin), old = try_one(state), state.best
+        tie = new.result.flaw == old.result.flaw
+        wins = (new.result.flaw < old.result.flaw) | (tie & (new.score < old.score - margin))
         entry = Runs(new.result.log_likelihood, new.result.status)
         return state.replace(
-            best=select(wins, new, best),
+            best=select(wins, new, old),
             runs=jax.tree.map(lambda log, value: log.at[state.attempt].set(value), state.runs, entry),
             attempt=state.attempt + 1,
             failures=jnp.where(wins | (state.attempt < starts), 0, state.failures + 1),
@@ -101,10 +111,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
         new = step(state)
         return select(state.failures < patience, new, state).replace(attempt=new.attempt)
 
-    unrun = Runs(jnp.full(most, -jnp.inf, rows.dtype), jnp.full(most, Status.DROPPED, jnp.int32))
-    space = Space.of(model, model.units(sample))
-    best = _forget(_nothing(model, sample, space, race, key))
-    state = lax.while_loop(goes_on, guarded_step, _Search(best, unrun, jnp.int32(0), jnp.int32(0), sample, space))
+    state = lax.while_loop(goes_on, guarded_step, _opening(model, first_sample(model, rows, key), race, most, key))
     result = state.best.result
     if size is not None:
         final = conclude(model, rows, drive(model, rows, result.params, key, plan))
@@ -122,20 +129,46 @@ def _effort(model: ComponentModel, rows: Rows, size: int | None) -> tuple[int, i
         runs = min(max(len(jax.eval_shape(model.units, rows).weights) // (3 * size), 8), 30)
     k = model.num_components
     # Among many components every start has faults, so repairs pay better.
+    if _measures(model, rows):
+        return 2, 8
     return (runs // 2 if k < 16 else 2), runs // 2 + k // 2
 
 
-def _forget(best: _Best) -> _Best:
+def _measures(model: ComponentModel, rows: Rows) -> bool:
+    """Whether repairs go by trials. Those take time to compile, and need a cheap M-step and rows enough to trust."""
+    return isinstance(model, RowwiseModel) and model.exact and model.k >= 8 and rows.size >= 2000
+
+
+def _briefly(model: ComponentModel, sample: Rows) -> Rows:
+    """The sample for the single passes around a run, where a fast kernel is slower to repay its compilation."""
+    cells = sum(leaf.size for leaf in jax.tree.leaves(sample.tiles.x))
+    return sample.replace(few=sample.few or cells * model.k < 2**22)
+
+
+def _optimism(model: ComponentModel, params: Tree, space: Space, logits: Array) -> Array:
+    """(k,) by how much F on a sample flatters a fit: half a nat a parameter, times the weight of the rows behind it.
+
+    Without this, splitting a common cluster along the sample's noise would beat finding a rare one.
+    """
+    mass = softmax(logits, space.shares)[0]
+    typical = (mass @ space.shares) / jnp.maximum(mass.sum(1), 1e-30)
+    return (0.5 * model.num_params(params) / model.k).astype(mass.dtype) * typical * model.active
+
+
+def _forget(best: _Entry) -> _Entry:
     """Any run beats this."""
     return best.replace(result=best.result.replace(flaw=jnp.int32(4)))
 
 
-def _nothing(model: ComponentModel, sample: Rows, space: Space, plan: Plan, key: Array) -> _Best:
-    """Zeros in the shape of a `_Best`."""
+def _opening(model: ComponentModel, sample: Rows, plan: Plan, most: int, key: Array) -> _Search:
+    """A search that has made no run."""
+    space, zero = Space.of(model, model.units(sample)), jnp.int32(0)
     k, u = model.num_components, len(space.shares)
 
     def result() -> Result:
         return conclude(model, sample, begin(model, sample, model.blank(sample, key), key, plan))
 
-    logits = jnp.zeros((k, u), sample.dtype)
-    return _Best(zeros_like(jax.eval_shape(result)), jnp.zeros((), sample.dtype), logits, jnp.zeros(k, bool))
+    fit = Fit(jnp.zeros((k, u), sample.dtype), jnp.zeros(k, bool), jnp.zeros(k, sample.dtype))
+    best = _forget(_Entry(zeros_like(jax.eval_shape(result)), jnp.zeros((), sample.dtype), fit))
+    unrun = Runs(jnp.full(most, -jnp.inf, sample.dtype), jnp.full(most, Status.DROPPED, jnp.int32))
+    return _Search(best, unrun, zero, zero, sample, space)

@@ -58,13 +58,18 @@ def num_candidates(k: int) -> int:
     return 2 + int(math.log(k))
 
 
-def partition(space: Space, active: Array, method: Array, decorrelate: Array, key: Array) -> Array:
+def draw_noise(space: Space, k: int, key: Array) -> Array:
+    """All the uniform numbers that a start or a repair needs: one for each unit, and then some for each component."""
+    size = len(space.shares) + k * num_candidates(k) + 4
+    return jax.random.uniform(key, (size,), space.shares.dtype, minval=1e-6)
+
+
+def partition(space: Space, active: Array, method: Array, decorrelate: Array, noise: Array) -> Array:
     """(u,) a component for each unit, by the method of that number in `METHODS`."""
     k, u = len(active), len(space.shares)
     points, shares = space.points[decorrelate.astype(jnp.int32)], space.shares
     spread_out, tries = method <= METHODS.index("kmeans++"), num_candidates(k)
-    noise = jax.random.uniform(key, (k * tries + u,), shares.dtype)
-    draws = noise[u:].reshape(k, tries)
+    draws = noise[u : u + k * tries].reshape(k, tries)
 
     def add_seed(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         """Greedy k-means++ (Arthur and Vassilvitskii, 2007): the best of a few rows drawn by distance."""
@@ -102,11 +107,14 @@ def partition(space: Space, active: Array, method: Array, decorrelate: Array, ke
     return known(jnp.where(method == METHODS.index("random_partition"), scattered, owner))
 
 
-def fresh_owners(space: Space, active: Array, method: int | None, index: Array, key: Array) -> Array:
-    """The partition for the start of this number: by the given method, or by its turn among all of them."""
+def fresh_partition(space: Space, active: Array, method: int | None, index: Array, noise: Array) -> Array:
+    """(k, u) responsibilities for the start of this number: by the given method, or by its turn among all of them."""
     turns = [0, 0, 1, 3, 2, 1, 0, 2] if space.seed_rows is None else [0, 2, 2, 3, 2, 1, 2, 2]
     chosen = jnp.array(turns if method is None else [method] * 8, jnp.int32)[index % 8]
-    return partition(space, active, chosen, (index + index // 8) % 2 == 1, key)
+    owners = partition(space, active, chosen, (index + index // 8) % 2 == 1, noise)
+    # A unit that has no owner counts a little for all.
+    q = jnp.where(owners < 0, 1e-5 / len(owners), owners == jnp.arange(len(active))[:, None])
+    return q.astype(noise.dtype) * active[:, None]
 
 
 def method_number(name: str | None) -> int | None:
@@ -118,7 +126,9 @@ def method_number(name: str | None) -> int | None:
 def sample_size(model: ComponentModel, rows: Rows) -> int | None:
     """How many units the starts are made from; None if the data are small enough to use them all."""
     units = jax.eval_shape(model.units, rows)
-    size = max(2048, 24 * model.num_components * max(model.family.min_rows(units.x), 12))
+    size = max(
+        min(len(units.weights) // 4, 8192), 2048, 24 * model.num_components * max(model.family.min_rows(units.x), 12)
+    )
     return None if len(units.weights) <= 2 * size and rows.axis_name is None else size
 
 
@@ -128,16 +138,10 @@ def first_sample(model: ComponentModel, rows: Rows, key: Array) -> Rows:
     return rows if size is None else model.subsample(None, rows, size, key).replace(valid=rows.valid)
 
 
-def from_owners(model: ComponentModel, rows: Rows, owners: Array, key: Array) -> Tree:
-    """Parameters for a partition of the units. A unit whose owner is -1 counts a little for all."""
-    q = jnp.where(owners < 0, 1e-5 / len(owners), owners == jnp.arange(model.num_components)[:, None])
-    return model.from_partition(rows, q.astype(rows.dtype) * model.active[:, None], key)
-
-
 def make_start(model: Model, sample: Any, key: Array, method: int | None, index: Array) -> Tree:
     """The start of this number, by the given method or by its turn among all of them."""
     if not isinstance(model, ComponentModel):
         return model.start(sample, key)
     space = Space.of(model, model.units(sample))
-    owners = fresh_owners(space, model.active, method, index, key)
-    return from_owners(model, sample, owners, key)
+    q = fresh_partition(space, model.active, method, index, draw_noise(space, model.num_components, key))
+    return model.from_partition(sample, q, key)

@@ -47,7 +47,7 @@ class MixturePasses(RowwiseModel):
     def with_kernels(
         self, params: list[Tree], rows: Rows, use: Callable[[list[Kernel], bool], T], precise: bool = False
     ) -> T:
-        if self.background is not None and jax.eval_shape(self.log_base, rows.first) is not None:
+        if self.background is not None and self._has_base(rows):
             rows = rows.replace(few=True)  # the background does not share the term that a fast kernel leaves out
         return super().with_kernels(params, rows, use, precise)
 
@@ -153,6 +153,12 @@ class MixturePasses(RowwiseModel):
     def unit_logits(self, params: Tree, rows: Rows) -> Array:
         return self.map_joint(params, rows, lambda logits: logits, precise=True).T
 
+    def rough_logits(self, params: Tree, rows: Rows) -> Array:
+        return self.map_joint(params, rows, lambda logits: logits, precise=self._has_base(rows)).T
+
+    def _has_base(self, rows: Rows) -> bool:
+        return jax.eval_shape(self.log_base, rows.first) is not None
+
     def terms(self, params: Tree, rows: Rows) -> Terms:
         def fold(kernels: list[Kernel], fast: bool) -> Terms:
             def visit(tile: Tile) -> Terms:
@@ -182,7 +188,7 @@ class MixturePasses(RowwiseModel):
                 q, log_prob = softmax(logits)
                 return jnp.sum(q * rarity[:, None], 0), log_prob
 
-            rare, log_prob = self.map_joint(params, rows, assess, precise=True)
+            rare, log_prob = self.map_joint(params, rows, assess, precise=self._has_base(rows))
             scores = [rare, misfit(log_prob, units, axis_name)]
         return self.prepare(draw(rows.data(), combine(scores, units, axis_name), size, key, axis_name), rows.dtype)
 
