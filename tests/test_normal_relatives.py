@@ -184,6 +184,13 @@ def test_df_is_found_in_few_float32_steps(df, rng):
     assert loss(np.array([1 / params.df[0], params.mean[0, 0], params.normal.log_scale[0, 0]], float)) < best + 0.01
 
 
+def test_a_gross_outlier_takes_no_component_of_a_t_mixture(rng, key):
+    bulk = np.r_[rng.standard_t(3, 300), 6 + rng.standard_t(3, 200)]
+    for outlier in (-9999, 1e9):
+        params = jaxem.fit(jaxem.Mixture(jaxem.StudentT("diag"), 2), np.r_[bulk, outlier], key=key).params
+        assert_allclose(np.sort(params.components.mean[:, 0]), [0, 6], atol=0.2)
+
+
 def test_the_t_constant_is_accurate_in_float32():
     df, d = np.logspace(-1, 7, 30), 5
     expected = [stats.multivariate_t(np.zeros(d), df=each).logpdf(np.zeros(d)) for each in df]

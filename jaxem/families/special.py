@@ -38,14 +38,18 @@ def deviance(x: Array, mean: Array) -> Array:
     return jnp.where(x > 0, safe * ratio_deviance(mean / safe), mean)
 
 
+def stirling_series(inverse: Array) -> Array:
+    """log Γ(a) less Stirling's formula, for a large a = 1 / inverse."""
+    return inverse * polynomial(_STIRLING, inverse**2)
+
+
 def remainder(z: Array) -> Array:
     """log z! − (z log z − z), for z ≥ 0. It is 0 at 0 and tends to log(2πz) / 2."""
     shift = _shift(z)
     safe = jnp.where(z > 0, z, 1)
     inverse = 1 / (safe + shift)
-    series = inverse * polynomial(_STIRLING, inverse**2)
     factors = math.prod((1 - j * inverse for j in range(1, shift)), start=jnp.sqrt(inverse / (2 * math.pi)))
-    return jnp.where(z > 0, (safe * jnp.log1p(shift / safe) - shift) + series - jnp.log(factors), 0)
+    return jnp.where(z > 0, (safe * jnp.log1p(shift / safe) - shift) + stirling_series(inverse) - jnp.log(factors), 0)
 
 
 def log_factorial(z: Array) -> Array:

@@ -5,19 +5,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxem.core.control import is_concrete
 from jaxem.core.family import Estimate, Family, Values, as_floats
 from jaxem.core.kernel import Kernel, Stats
-from jaxem.core.pytree import Node, Params, Tree
+from jaxem.core.pytree import Node, Params, Tree, epsilon
 from jaxem.families import student_t_df as tails
 from jaxem.families.gaussian_base import Elliptical, normal_offsets
 from jaxem.families.gaussian_estimate import hold
-from jaxem.families.gaussian_linalg import sum_rows
 from jaxem.families.gaussian_missing import Conditioned
+from jaxem.families.gaussian_values import column_moments
 
 _START_DF = 10.0
+_OUTLYING = 16.0  # a row's mean squared distance from the centre, in standard deviations
 
 
 class StudentParams(Params):
@@ -103,14 +104,18 @@ class StudentKernel(Kernel):
 
     def sums(self, x: _Distances, q: Array) -> Stats:
         scaled = q * x.shrink * (1 + self._cells(x.rows) * self.tail)
-        terms = [q, *(q * power for power in tails.powers(self.tail, x.distance, x.stretch, x.shrink))]
+        terms = [q * power for power in tails.powers(self.tail, x.distance, x.stretch, x.shrink)]
         if isinstance(x.rows, Conditioned):
             sizes = self._sizes(x.rows).T
-            return {"normal": self.normal.sums(x.rows, q, scaled), "powers": [term @ sizes for term in terms]}
-        return {"normal": self.normal.sums(x.rows, scaled), "powers": [sum_rows(term)[:, None] for term in terms]}
+            powers = [term @ sizes for term in terms]
+            return {"normal": self.normal.sums(x.rows, q, scaled), "powers": powers, "counts": q @ sizes}
+        ones = jnp.ones_like(q[0])  # a product sums faster than a reduction does
+        return {"normal": self.normal.sums(x.rows, scaled), "powers": [(term @ ones)[:, None] for term in terms]}
 
     def statistics(self, sums: Stats) -> Stats:
-        stats, (counts, *powers) = self.normal.statistics(sums["normal"]), sums["powers"]
+        stats, powers = self.normal.statistics(sums["normal"]), sums["powers"]
+        if (counts := sums.get("counts")) is None:  # 1 = shrink + tail · δ · shrink, which saves a sum
+            counts = stats["count"][:, None] / (1 + self.dimensions * self.tail) + self.tail * powers[0]
         slopes = tails.row_slopes(self.tail, self.dimensions, *powers)
         for name, slope in tails.constant_slopes(self.tail, self.dimensions).items():
             slopes[name] += counts * slope
@@ -185,7 +190,16 @@ class StudentT(Elliptical):
         return family.replace(covariance=name), StudentParams(normal, jnp.log(df))
 
     def blank(self, x: Array, weights: Array, k: int, key: Array) -> StudentParams:
-        return StudentParams(super().blank(x, weights, k, key), jnp.full(k, np.log(_START_DF), x.dtype))
+        """From moments without the gross outliers: a start as wide as those would end as a spike on them."""
+
+        def trim(_: int, moments: tuple[Array, Array]) -> tuple[Array, Array]:
+            distance = jnp.nan_to_num((x - moments[0]) ** 2 / moments[1]).mean(1)
+            kept = (_OUTLYING / jnp.maximum(distance, _OUTLYING)) ** 2
+            # A trace of each row stays, or a column that is nearly constant would lose its scale.
+            return column_moments(x, weights * jnp.maximum(kept, epsilon(x) ** 4), self.missing)
+
+        moments = lax.fori_loop(0, 12, trim, column_moments(x, weights, self.missing))
+        return StudentParams(self._blank(*moments, k), jnp.full(k, np.log(_START_DF), x.dtype))
 
     def params(self, values: Values, k: int) -> StudentParams:
         normal, df = super().params(values, k), as_floats(values["df"])

@@ -12,10 +12,9 @@ from jax import Array
 
 from jaxem.core.kernel import Stats
 from jaxem.core.pytree import epsilon
+from jaxem.families.special import stirling_series
 
 LEAST_DF, MOST_DF = 0.1, 1e6
-
-_STIRLING = (-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
 
 
 def decay(tail: Array, d: Array | int, stretch: Array) -> Array:
@@ -39,11 +38,7 @@ def _stirling_remainder(inverse: Array) -> Array:
     a = 1 / jnp.where(small, inverse, 1)
     rungs = a[..., None] + jnp.arange(8, dtype=a.dtype)
     ladder = jnp.sum((rungs + 0.5) * jnp.log1p(1 / rungs) - 1, -1)
-    inverse = jnp.where(small, 1 / (a + 8), inverse)
-    series = jnp.zeros_like(inverse)
-    for coefficient in _STIRLING:
-        series = series * inverse**2 + coefficient
-    return series * inverse + jnp.where(small, ladder, 0)
+    return stirling_series(jnp.where(small, 1 / (a + 8), inverse)) + jnp.where(small, ladder, 0)
 
 
 def stretch_of(tail: Array, distance: Array) -> tuple[Array, Array]:
