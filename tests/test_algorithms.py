@@ -1,5 +1,7 @@
 """The algorithms beside EM written out by hand, and beside each other."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -105,6 +107,33 @@ def test_passes_are_saved(x):
     plain = fit(jaxem.EM(), x).num_passes
     assert fit(jaxem.Incremental(20), x).num_passes <= 0.6 * plain
     assert fit(jaxem.QuasiNewton(), x).num_passes <= 0.2 * plain
+
+
+def test_quasi_newton_steps_keep_fixed_weights_and_a_least_variance(x):
+    model = jaxem.Mixture(jaxem.Gaussian("diag", min_variance=1.2), 3, fixed={"weights": [0.3, np.nan, np.nan]})
+
+    def loss(theta):
+        weights = np.r_[0.3, 0.7 * softmax([0, theta[0]])]
+        return -logsumexp(logits(x, weights, theta[1:4], theta[4:] ** 0.5), 1).sum()
+
+    best = optimize.minimize(loss, [0, 0, 2.5, 7, 2, 2, 2], bounds=[(None, None)] * 4 + [(1.2, None)] * 3)
+    for steps in range(4, 24):
+        with warnings.catch_warnings(action="ignore", category=jaxem.FitWarning):
+            result = jaxem.fit(model, x, init=start(), algorithm=jaxem.QuasiNewton(), tol=0, max_steps=steps)
+        assert_allclose(result.params.weights[0], 0.3, rtol=2e-6)
+        assert result.params.components.variance.min() > 1.2 - 1e-6
+    assert_allclose(result.log_likelihood, -best.fun, atol=0.02)
+
+
+@pytest.mark.parametrize("algorithm", [jaxem.QuasiNewton(), jaxem.Gradient(optax.adam(0.05), 3)], ids=name)
+def test_probabilities_of_zero_are_reached(algorithm):
+    """With every row labelled, the maximum is each class's own frequencies."""
+    codes, labels = np.repeat([0, 1, 1, 2], [30, 70, 40, 60]), np.repeat([0, 1], 100)
+    model = jaxem.Mixture(jaxem.Categorical(3), 2)
+    init = model.params(weights=[0.5, 0.5], components={"probs": np.full((2, 1, 3), 1 / 3)})
+    result = jaxem.fit(model, jaxem.Data(codes, labels=labels), init=init, algorithm=algorithm, max_steps=300)
+    assert result.converged
+    assert_allclose(result.params.components.probs[:, 0], [[0.3, 0.7, 0], [0, 0.4, 0.6]], atol=1e-3)
 
 
 def test_a_sweep_is_neal_and_hintons(x):

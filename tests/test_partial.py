@@ -123,6 +123,15 @@ def test_a_custom_model_gets_restarts_and_acceleration_in_any_units(rng, key):
     assert_allclose(stepped["mean"], result.params["mean"], atol=1e-3)
 
 
+def test_quasi_newton_accelerates_a_custom_model(rng):
+    y = rng.normal(1, 2, 2000)
+    x, init = {"value": np.minimum(y, -2), "censored": y > -2}, {"mean": -2.0, "variance": 1.0}
+    expected = stats.norm.fit(stats.CensoredData.right_censored(x["value"], x["censored"]))
+    result = jaxem.fit(CENSORED, x, init=init, algorithm=jaxem.QuasiNewton())
+    assert result.converged and result.num_passes < 100
+    assert_allclose([result.params["mean"], result.params["variance"] ** 0.5], expected, atol=0.03)
+
+
 def test_an_extrapolation_out_of_bounds_falls_back(x64):
     """The map p ↦ p^1.2 heads for 0 faster and faster, so that leaps overshoot it."""
     model = jaxem.CustomModel(lambda p, x: p, lambda p, x, q: q**1.2, lambda p, x: -jnp.sqrt(p))

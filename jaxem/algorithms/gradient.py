@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxem.algorithms.base import Algorithm, State
 from jaxem.core.control import compiled
-from jaxem.core.pytree import epsilon, subtract, zeros_like
+from jaxem.core.pytree import epsilon, select, subtract, zeros_like
 from jaxem.partial import Descent
 from jaxem.steps import require_components
 
@@ -37,6 +37,11 @@ class Gradient(Descent, Algorithm):
         )
         length_of = model.ruler(start, rows, chart)
         gain, moved, blur = jax.vmap(lambda change: length_of(change, full.shares))(changes)
+        # The slope vanishes as a probability or rate sinks to 0, so an optimizer would never arrive. There the step
+        # is far shorter when measured from its end, and closed forms take over once little is left to gain.
+        from_end = model.ruler(full.params, rows, chart)(subtract(full.params, start), full.shares)
+        sinking = (from_end < 0.75 * gain) & (gain * rows.observations < 1)
+        params = select(sinking, chart.merge(full.params, params), params)
         noise = full.noise * rows.total / rows.observations  # a row may be a whole sequence
         remaining = jnp.where(gain > 4 * (blur + noise**2), _SLOWNESS * gain, 0)
         new = state.after(full.replace(params=params), gain, passes=2 + self.steps)

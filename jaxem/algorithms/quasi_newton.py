@@ -13,7 +13,7 @@ from jaxem.algorithms.secants import Secants
 from jaxem.core.control import compiled, when
 from jaxem.core.latent import positive_integer
 from jaxem.core.model import Model, Update
-from jaxem.core.pytree import Node, Tree, select, static
+from jaxem.core.pytree import Node, Tree, epsilon, select, static
 
 _RETREAT = 0.3
 
@@ -85,16 +85,19 @@ class QuasiNewton(Algorithm):
     @compiled()
     def step(self, model: Model, state: State, rows: Any) -> State:
         start, unflatten = ravel_pytree(state.params)
+        # A model without components measures relative changes over ε. Here a length of 1 must be a long step.
+        unit = 1 if model.num_components else epsilon(start)
 
         def attempt(carry: tuple[_Memory, Update, Array, Array]) -> tuple[_Memory, Update, Array, Array]:
             memory, opening, passes, _ = carry
             fresh = passes == 0
-            position = jnp.where(fresh, start, memory.trial)
-            update = model.update(unflatten(position), rows)
-            ruler = model.ruler(*lax.stop_gradient((unflatten(position), rows)))
+            # Probabilities that share what fixed ones leave lie on a curve, which a straight step leaves.
+            params = model.constrain(unflatten(jnp.where(fresh, start, memory.trial)))
+            position, update = ravel_pytree(params)[0], model.update(params, rows)
+            ruler = model.ruler(*lax.stop_gradient((params, rows)))
 
             def squared_length(change: Array) -> Array:
-                return ruler(unflatten(change), lax.stop_gradient(update.shares))
+                return unit * ruler(unflatten(change), lax.stop_gradient(update.shares))
 
             move = ravel_pytree(update.params)[0] - position
             length, slope = lax.stop_gradient(jax.value_and_grad(squared_length)(lax.stop_gradient(move)))
@@ -109,9 +112,10 @@ class QuasiNewton(Algorithm):
 
         here = memory.here
         fall = opening.energy - here.update.energy
-        gain = jnp.minimum(here.length, jnp.maximum(fall, 16 * opening.noise))
+        gain = jnp.minimum(here.length / unit, jnp.maximum(fall, 16 * opening.noise))
         return state.replace(
-            params=unflatten(here.position),
+            # A leap along a floor may end just under it, which an M-step never does.
+            params=select(jnp.any(here.update.floored > 0), here.update.params, unflatten(here.position)),
             energy=opening.energy,
             noise=opening.noise,
             remaining=jnp.maximum(gain * jnp.maximum(memory.promise, memory.slowness), fall - 2 * opening.noise),
