@@ -107,6 +107,13 @@ def test_vmap_over_padded_sequences(truth, rng):
     assert_allclose(each[:, 0], jaxem.log_prob(MODEL, truth, sequences), rtol=1e-6)
 
 
+def test_a_list_of_sequences_may_have_equal_lengths(truth, data):
+    expected = jaxem.log_prob(MODEL, truth, data.replace(lengths=np.full(12, 40)))
+    assert_allclose(jaxem.log_prob(MODEL, truth, list(data.x[..., 0])), expected, rtol=1e-6)
+    with pytest.raises(ValueError, match="that many sequences, or the steps of one"):
+        jaxem.log_prob(MODEL, truth, list(data.x[..., 0].T))
+
+
 def test_standard_errors_with_clear_states_are_binomial(truth, key):
     clear = MODEL.params(initial=[0.2, 0.8], transition=TRANSITION, components=gaussians(0, 30))
     x, z = map(np.asarray, jaxem.sample(MODEL, clear, 1, key=key, given=1000))

@@ -69,16 +69,22 @@ def present(data: Data) -> Array:
 
 
 def stack_listed(family: Family, data: Any) -> Any:
-    """A list of sequences that is not an array already, as padded `Data`. Anything else stays as it is."""
+    """A list of sequences as padded `Data`. Nested lists of numbers, and anything else, stay as they are."""
     if not isinstance(data, list) or not data:
         return data
     first = data[0]
     if isinstance(first, Data):
         return pad([part.replace(x=family.read(part.x)) for part in data])
     has_parts = isinstance(first, Mapping) or (isinstance(first, tuple) and np.ndim(first[0]) > 0)
-    if has_parts or hasattr(first, "columns") or len({np.shape(part)[:1] for part in data}) > 1:
-        return pad([family.read(part) for part in data])
-    return data
+    if not (has_parts or hasattr(first, "columns") or len({np.shape(part)[:1] for part in data}) > 1):
+        if isinstance(first, list | tuple) or np.ndim(first) != 1:
+            return data
+        if isinstance(first, np.ndarray | Array) and len(data) > len(first):
+            raise ValueError(
+                f"A list of {len(data)} arrays of length {len(first)} could be that many sequences, or the steps "
+                "of one. Pass jaxem.pad(arrays) for the former, or np.stack(arrays) for the latter."
+            )
+    return pad([family.read(part) for part in data])
 
 
 def observe(family: Family, k: int, data: Data, dtype: Any) -> Data:
