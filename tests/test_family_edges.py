@@ -49,6 +49,21 @@ def test_rows_of_few_and_many_trials_share_a_pass(rng):
     assert_allclose([binomial.log_likelihood, multinomial.log_likelihood], expected, atol=0.5)
 
 
+@pytest.mark.parametrize("trials", [50, 10**6])
+def test_documents_of_few_and_many_words(trials, rng):
+    probs = rng.dirichlet(np.ones(100))
+    x = rng.multinomial(trials, probs, 20).astype(float)
+    x[:, 0] = NAN
+    expected = stats.multinomial.logpmf(x[:, 1:], x[:, 1:].sum(1), probs[1:] / probs[1:].sum())
+    assert_allclose(jaxem.log_prob(*one(jaxem.Multinomial(missing=True), probs=probs), x), expected, rtol=1e-5)
+
+
+def test_a_multinomials_marginal_rescales_a_fixed_probability():
+    model, params = one(jaxem.Multinomial(fixed={"probs": [0.2, NAN, NAN]}), probs=[0.2, 0.3, 0.5])
+    found = jaxem.log_prob(*jaxem.marginal(model, params, (0, 1)), [[3, 1]])
+    assert_allclose(found, stats.binom.logpmf(3, 4, 0.4), rtol=1e-5)
+
+
 def test_gamma_shapes_from_tiny_to_huge_and_a_constant_column(rng):
     x = rounded(rng.gamma([0.15, 2, 1e3, 1e6, 1], [1, 1e-9, 1e9, 1e-3, 0], (1000, 5)) + np.eye(5)[4])
     model, params, _ = estimate(jaxem.Gamma(), x, shape=np.ones(5), rate=1 / x[0].clip(1e-10))
@@ -197,6 +212,13 @@ def test_priors_are_scipys_densities(x64):
     assert_allclose(priors.Dirichlet([2, 3]).log_prob(logs), stats.beta.logpdf(0.3, 2, 3))
     normal = NORMAL.variance_log_prob(logs[0]) + NORMAL.location_log_prob(0.1, logs[0])
     assert_allclose(normal, stats.invgamma.logpdf(0.09, 3, scale=1.5) + stats.norm.logpdf(0.1, 0.5, 0.3 / 2**0.5), 1e-6)
+
+
+def test_the_prior_for_singular_data_is_diagonal(rng):
+    u = rng.normal(size=50)
+    for last, variance in [(3 * u, 9 * u.var(ddof=1)), (np.full(50, 0.1), 0.01)]:
+        prior = priors.NormalInverseWishart.for_data(np.column_stack([u, last]), 1)
+        assert_allclose(prior.scale, np.diag([u.var(ddof=1), variance]), rtol=1e-5)
 
 
 def test_many_categories_with_missing_cells(rng):

@@ -55,11 +55,11 @@ class Binomial(Bernoulli):
         return remainder(trials) - remainder(successes) - remainder(failures) - misfit
 
     def fast_kernel(self, params: BinaryParams, log_weights: Array, precise: bool) -> tuple[Kernel, Array]:
-        kernel = TrialsKernel(FeatureKernel.of(self, params), self.kernel(params), _most_trials)
+        kernel = TrialsKernel(FeatureKernel.of(self, params), self.kernel(params), _has_many)
         return kernel, jnp.array(not precise)
 
     def log_base(self, x: Pair) -> Array:
-        return jnp.where(are_many(_most_trials(x)), 0, super().log_base(x))  # type: ignore[arg-type]
+        return jnp.where(_has_many(x), 0, super().log_base(x))  # type: ignore[arg-type]
 
     def squared_length(self, about: BinaryParams, change: BinaryParams, shares: Array) -> Array:
         return ASSUMED_TRIALS * super().squared_length(about, change, shares)
@@ -79,5 +79,5 @@ class Binomial(Bernoulli):
         return jnp.arcsin(jnp.sqrt(x[0] / x[1]))
 
 
-def _most_trials(x: Pair) -> Array:
-    return jnp.nan_to_num(x[1]).max(0)
+def _has_many(x: Pair) -> Array:
+    return are_many(jnp.nan_to_num(x[1]).max(0))

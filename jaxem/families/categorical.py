@@ -78,7 +78,12 @@ class Categorical(SimplexFamily):
     def sample(self, params: SimplexParams, z: Array, key: Array, given: None) -> Array:
         running = jnp.cumsum(params.probs, -1)
         uniform = jax.random.uniform(key, (len(z), running.shape[1]), running.dtype)
-        codes = jnp.sum(running[z] <= (uniform * running[z, :, -1])[..., None], -1)
+
+        def draw(row: tuple[Array, Array]) -> Array:
+            table = running[row[0]]
+            return jnp.sum(table <= row[1][:, None] * table[:, -1:], -1)
+
+        codes = jax.lax.map(draw, (z, uniform), batch_size=max(2**18 // running[0].size, 1))
         return jnp.minimum(codes, params.possible.sum(1) - 1).astype(running.dtype)
 
     def marginal(self, params: SimplexParams, columns: tuple[Any, ...]) -> tuple[Family, Tree]:

@@ -11,6 +11,7 @@ from jaxem.core.chart import Informed, Patch
 from jaxem.core.family import Estimate, Values, as_floats, check_names
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.linalg import diagonal, invert_unit_lower, ldl, matmul, matvec, unit_lower
+from jaxem.core.linear import LinearParams
 from jaxem.core.pytree import Node, Params, cast, epsilon, float_type, zeros_like
 from jaxem.families.columnwise import column_means
 from jaxem.families.domains import POSITIVE, REAL
@@ -73,9 +74,8 @@ class LinearRegression(Regression, Informed):
         _check_values(self.fixed or {})
 
     def _free(self, params: RegressionParams) -> tuple[Array, Array]:
-        return self.is_free("intercept", params.intercept.shape), self.is_free(
-            "coefficients", params.coefficients.shape
-        )
+        k, p = params.coefficients.shape
+        return self.is_free("intercept", (k,)), self.is_free("coefficients", (k, p))
 
     def _frame(self, params: RegressionParams) -> Frame:
         """A shift of the covariates is absorbed by the intercept, so it needs both to be free."""
@@ -164,17 +164,14 @@ class LinearRegression(Regression, Informed):
     def params(self, values: Values, k: int) -> RegressionParams:
         check_names(values, RegressionParams.value_names, "LinearRegression")
         arrays = {name: as_floats(value) for name, value in values.items()}
-        intercept, coefficients, scale = cast(
-            [arrays[name] for name in RegressionParams.value_names], float_type(arrays)
-        )
-        if intercept.shape != (k,) or scale.shape != (k,) or coefficients.ndim != 2 or len(coefficients) != k:
-            raise ValueError(
-                f"intercept and scale must have shape (k,) and coefficients (k, p) with k = {k}, "
-                f"but they have {intercept.shape}, {scale.shape} and {coefficients.shape}."
-            )
         _check_values(arrays)
-        zeros = jnp.zeros_like(coefficients)
-        return RegressionParams(intercept, coefficients, jnp.log(scale), Frame.upright(zeros, zeros))
+        arrays = cast(arrays, float_type(arrays))
+        scale = arrays.pop("scale")
+        line = LinearParams.of(arrays, k, "LinearRegression")
+        if scale.shape != (k,):
+            raise ValueError(f"LinearRegression needs a scale of shape ({k},), but got {scale.shape}.")
+        zeros = jnp.zeros_like(line.coefficients)
+        return RegressionParams(line.intercept, line.coefficients, jnp.log(scale), Frame.upright(zeros, zeros))
 
     def constrain(self, params: RegressionParams, k: int) -> RegressionParams:
         return super().constrain(params, k).replace(frame=params.frame)

@@ -4,13 +4,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jaxem.core.control import any_lane
+from jaxem.core.family import Family
 from jaxem.core.kernel import Kernel, LinearKernel, Stats
+from jaxem.core.pytree import Tree
 from jaxem.families.columnwise import is_count
 from jaxem.families.simplex import SimplexFamily, SimplexParams
 from jaxem.families.special import deviance, log_factorial, remainder
 from jaxem.families.trials import ASSUMED_TRIALS, TrialsKernel, are_many, as_trials
+
+_WIDE = 64  # columns
 
 
 class Multinomial(SimplexFamily):
@@ -32,15 +37,20 @@ class Multinomial(SimplexFamily):
         if self.missing:
             return None
         linear = CountKernel(jnp.pad(params.log_probs, ((0, 0), (1, 0))))
-        return TrialsKernel(linear, self.kernel(params), _trials), jnp.array(not precise)
+        return TrialsKernel(linear, self.kernel(params), _has_many), jnp.array(not precise)
 
     def log_base(self, x: Array) -> Array | None:
         if self.missing:
             return None
-        return jnp.where(are_many(_trials(x)), 0, log_factorial(_trials(x)) - log_factorial(x).sum(0))
+        return jnp.where(_has_many(x), 0, _log_orderings(x))
 
     def squared_length(self, about: SimplexParams, change: SimplexParams, shares: Array) -> Array:
         return ASSUMED_TRIALS * super().squared_length(about, change, shares)
+
+    def marginal(self, params: SimplexParams, columns: tuple[Any, ...]) -> tuple[Family, Tree]:
+        """The probabilities are scaled to sum to 1 again, so none keeps a fixed value."""
+        family, params = super().marginal(params, columns)
+        return family.replace(fixed=None), params
 
     def expectation(self, params: SimplexParams) -> Array:
         return params.probs
@@ -83,8 +93,19 @@ class DevianceKernel(Kernel):
 
     def log_prob(self, view: tuple[Array, Array, Array]) -> Array:
         counts, seen, trials = view
-        misfit = jnp.sum(seen * deviance(counts, self.probs[:, :, None] * trials[:, None]), 1)
-        return remainder(_trials(counts)) - remainder(counts).sum(0) - misfit
+
+        def by_cell() -> Array:
+            misfit = jnp.sum(seen * deviance(counts, self.probs[:, :, None] * trials[:, None]), 1)
+            return remainder(_trials(counts)) - remainder(counts).sum(0) - misfit
+
+        if len(counts) < _WIDE:
+            return by_cell()
+        # That takes a log for each cell and component. Sparse rows, such as documents, cancel too little to need it.
+        log_probs = jnp.log(jnp.maximum(self.probs, jnp.finfo(counts.dtype).tiny))
+        linear = log_probs @ counts - _trials(counts) * jnp.log(jnp.maximum(self.probs @ seen, 1e-18))
+        whole = linear + _log_orderings(counts)
+        cancels = jnp.maximum(-linear, log_factorial(_trials(counts))) > 32 * (4 - whole)
+        return lax.cond(any_lane(cancels.any()), by_cell, lambda: whole)
 
     def sums(self, view: tuple[Array, Array, Array], q: Array) -> Stats:
         counts, seen, trials = view
@@ -93,3 +114,12 @@ class DevianceKernel(Kernel):
 
 def _trials(x: Array) -> Array:
     return x.sum(0)
+
+
+def _has_many(x: Array) -> Array:
+    return are_many(_trials(x), len(x))
+
+
+def _log_orderings(x: Array) -> Array:
+    """The log of the multinomial coefficient."""
+    return log_factorial(_trials(x)) - log_factorial(x).sum(0)

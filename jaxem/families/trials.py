@@ -18,8 +18,9 @@ ASSUMED_TRIALS = 256
 """For the length of a step. Too many only delays the stop a little; too few would stop a fit early."""
 
 
-def are_many(trials: Array) -> Array:
-    return trials > 2 * epsilon(trials) ** -0.4
+def are_many(trials: Array, columns: int = 1) -> Array:
+    """Whether the linear form would cancel. Trials that are spread over more columns have a lower density."""
+    return trials > max(2, columns**0.5) * epsilon(trials) ** -0.4
 
 
 def as_trials(given: Any, like: Array) -> Array:
@@ -36,19 +37,19 @@ class TrialsKernel(Kernel):
     """Attributes:
     linear: Gives the statistics, and the log densities of most rows.
     careful: Gives whole log densities.
-    most_trials: From a tile to each row's largest number of trials.
+    has_many: From a tile to which of its rows take the careful kernel.
     """
 
     linear: Kernel
     careful: Kernel
-    most_trials: Callable[[Tree], Array] = static()
+    has_many: Callable[[Tree], Array] = static()
 
     def view(self, x: Tree) -> tuple[Tree, Tree]:
         return x, self.linear.view(x)
 
     def log_prob(self, view: tuple[Tree, Tree]) -> Array:
         x, features = view
-        many, log_prob = are_many(self.most_trials(x)), self.linear.log_prob(features)
+        many, log_prob = self.has_many(x), self.linear.log_prob(features)
 
         def mend() -> Array:
             return jnp.where(many, self.careful.log_prob(self.careful.view(x)), log_prob)

@@ -9,9 +9,10 @@ from jax import Array
 from jax.scipy.special import gammaln
 
 from jaxem.core.control import is_concrete
+from jaxem.core.data import as_arrays
 from jaxem.core.family import as_floats
-from jaxem.core.linalg import diagonal_matrix, ldl
-from jaxem.core.pytree import Node, cast
+from jaxem.core.linalg import diagonal, diagonal_matrix, ldl
+from jaxem.core.pytree import Node, cast, epsilon
 
 
 class NormalInverseWishart(Node):
@@ -52,12 +53,21 @@ class NormalInverseWishart(Node):
 
     @classmethod
     def for_data(cls, x: Any, k: int) -> "NormalInverseWishart":
-        """Fraley and Raftery's weak prior for k components, from the moments of (n, d) data. NaN is left out."""
-        x = as_floats(x).reshape(len(x), -1)
-        d, mean = x.shape[1], jnp.nanmean(x, 0)
+        """Fraley and Raftery's weak prior for k components, from the moments of (n, d) data. NaN is left out.
+
+        A singular covariance gives way to its diagonal, in which a constant column has a variance of its own size.
+        """
+        x = as_floats(as_arrays(x)).reshape(len(x), -1)
+        d, top = x.shape[1], jnp.nanmax(x, 0)
+        mean = jnp.where(top == jnp.nanmin(x, 0), top, jnp.nanmean(x, 0))  # exact for a constant column
         centred = jnp.nan_to_num(x - mean)
-        centred /= jnp.sqrt(jnp.sum(~jnp.isnan(x), 0).astype(x.dtype) - 1)
-        return cls(mean, 0.01, d + 2, jnp.matmul(centred.T, centred, precision="highest") / k ** (2 / d))
+        centred /= jnp.sqrt(jnp.maximum(jnp.sum(~jnp.isnan(x), 0) - 1, 1).astype(x.dtype))
+        covariance = jnp.matmul(centred.T, centred, precision="highest")
+        variance = diagonal(covariance)
+        floor = 64 * epsilon(x) * variance
+        singular = jnp.any(ldl(covariance, floor)[1] <= floor) | (len(x) <= d)
+        variance = jnp.where(variance > 0, variance, jnp.where(mean == 0, 1, mean**2))
+        return cls(mean, 0.01, d + 2, jnp.where(singular, diagonal_matrix(variance), covariance) / k ** (2 / d))
 
     def expand(self, like: Array) -> "NormalInverseWishart":
         """The prior with every axis written out, for (k, d) means of this type."""
