@@ -198,8 +198,8 @@ class StudentT(Elliptical):
             # A trace of each row stays, or a column that is nearly constant would lose its scale.
             return column_moments(x, weights * jnp.maximum(kept, epsilon(x) ** 4), self.missing)
 
-        moments = lax.fori_loop(0, 12, trim, column_moments(x, weights, self.missing))
-        return StudentParams(self._blank(*moments, k), jnp.full(k, np.log(_START_DF), x.dtype))
+        mean, variance = lax.fori_loop(0, 12, trim, column_moments(x, weights, self.missing))
+        return StudentParams(self._blank(mean, variance, k), jnp.full(k, np.log(_START_DF), x.dtype))
 
     def params(self, values: Values, k: int) -> StudentParams:
         normal, df = super().params(values, k), as_floats(values["df"])
