@@ -13,7 +13,6 @@ from jaxem.core.pytree import Node, Tree, same_structure, static
 from jaxem.fitting.fit import fit, make_plan
 from jaxem.fitting.result import Result
 from jaxem.models.unlike import Views
-from jaxem.steps import require_components as require_components
 
 _TRACED = ("algorithm", "tol", "max_steps")
 

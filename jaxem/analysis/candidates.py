@@ -7,6 +7,7 @@ while others are traced or run.
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -24,6 +25,7 @@ from jaxem.core.data import Data, num_rows
 from jaxem.core.entry import enter, explain
 from jaxem.core.latent import ComponentModel
 from jaxem.core.pytree import Node, Tree
+from jaxem.fitting.fit import fit_to_plan, make_plan
 from jaxem.fitting.progress import require_tqdm
 from jaxem.fitting.result import Result, Status
 from jaxem.models.gates import CustomGate
@@ -31,6 +33,8 @@ from jaxem.models.hmm import HMM
 from jaxem.models.mixture import Mixture
 
 _AHEAD = 3  # groups that compile at once
+_AT_ONCE = 2  # fits that run side by side
+_LARGE = 20_000  # rows
 
 
 class Fitted(Node):
@@ -48,30 +52,75 @@ class _Candidate(Node):
 
 
 def fit_all(
-    models: list[ComponentModel], data: Any, key: Array, options: FitOptions, progress: bool
+    models: list[ComponentModel], data: Any, key: Array, options: FitOptions, criterion: str, progress: bool
 ) -> list[Fitted | ValueError]:
-    """For each model its fit in NumPy arrays, or the reason why it does not suit the data."""
+    """For each model its fit in NumPy arrays, or the reason why it does not suit the data.
+
+    On large data every model is first fitted in haste, and only those that may win are then fitted in full.
+    """
     outcomes: list[Any] = [None] * len(models)
-    with _progress_bar(progress, len(models)) as advance:
+    jobs: dict[int, tuple[_Candidate, Callable[[bool], Fitted]]] = {}
+    with _progress_bar(progress, len(models)) as advance, ThreadPoolExecutor(_AT_ONCE) as pool:
 
         def report(index: int, outcome: Fitted | ValueError) -> None:
             outcomes[index] = outcome
             advance()
+
+        def run(indices: list[int], hasty: bool) -> Iterator[tuple[int, Any]]:
+            found = pool.map(lambda index: jobs[index][1](hasty), indices)
+            return ((index, _trim(jobs[index][0], fit)) for index, fit in zip(indices, found, strict=True))
 
         chosen = options.traced | dict(options.structural)
         sees_params = chosen.get("record") is not None or callable(chosen.get("stop"))
         groups = _group(models, data, report, may_pad=not sees_params)
         if not sees_params and chosen["algorithm"] is None:
             groups = _merge(groups)
-        for group, run in _compile_ahead(groups, key, options, report):
-            for candidate in group:
-                report(candidate.index, _trim(candidate, run(candidate.stand_in, candidate.data, key, options)))
+        hasty = len(models) > 2 and all(value is None for value in chosen.values())
+        hasty = hasty and all(len(jax.tree.leaves(group[0].data.x)[0]) >= _LARGE for group in groups)
+        given = None if hasty else options
+        for group, executable in _compile_ahead(groups, key, given, report):
+            for c in group:  # settings such as x64 hold only in this thread, so the arguments become arrays here
+                arguments = jax.device_put((c.stand_in, c.data, key, given))
+                jobs[c.index] = c, functools.partial(_run, executable, *arguments)
+            for index, outcome in run([candidate.index for candidate in group], hasty):
+                report(index, outcome)
 
-    fitted = [index for index, outcome in enumerate(outcomes) if isinstance(outcome, Fitted)]
-    counts = _count([models[index] for index in fitted], [outcomes[index].result.params for index in fitted])
-    for index, count in zip(fitted, jax.device_get(counts), strict=True):
-        outcomes[index] = outcomes[index].replace(scores=outcomes[index].scores.replace(num_params=int(count)))
-    return outcomes
+        fits = {index: outcome for index, outcome in enumerate(outcomes) if isinstance(outcome, Fitted)}
+        counts = jax.device_get(_count({index: (models[index], fit.result.params) for index, fit in fits.items()}))
+        fits = {index: _counted(fit, counts[index]) for index, fit in fits.items()}
+        unfinished = set(fits) if hasty else set()
+        while unfinished and (again := sorted(unfinished & _contenders(models, fits, criterion))):
+            fits |= {index: _counted(fit, counts[index]) for index, fit in run(again, False)}
+            unfinished -= set(again)
+    fits |= {index: _dropped(fits[index]) for index in unfinished}
+    return [fits.get(index, outcome) for index, outcome in enumerate(outcomes)]
+
+
+def _counted(fit: Fitted, count: Any) -> Fitted:
+    return fit.replace(scores=fit.scores.replace(num_params=int(count)))
+
+
+def _dropped(fit: Fitted) -> Fitted:
+    status = Status.DROPPED if fit.result.status <= Status.MAX_STEPS else fit.result.status
+    return fit.replace(result=fit.result.replace(status=np.int32(status)))
+
+
+def _contenders(models: list[ComponentModel], fits: dict[int, Fitted], criterion: str) -> set[int]:
+    """The models that a full fit might bring into the lead.
+
+    Finishing a fit gains about a nat for each parameter of one component, and could clear all the doubt that ICL
+    counts. A model may also have missed a cluster that a larger one found, so the next smaller gets its chance too.
+    """
+    values = {index: np.nan_to_num(getattr(fit.scores, criterion), nan=np.inf) for index, fit in fits.items()}
+    leader = min(fits, key=lambda index: (int(fits[index].result.flaw), values[index]))
+    kin = [index for index in fits if _kind(models[index].replace(k=0)) == _kind(models[leader].replace(k=0))]
+    smaller = sorted((index for index in kin if models[index].k < models[leader].k), key=lambda index: models[index].k)
+
+    def at_best(index: int) -> float:
+        scores = fits[index].scores
+        return getattr(scores.replace(doubt=0), criterion) - 10 - 4 * scores.num_params / models[index].k
+
+    return {leader, *smaller[-1:], *(index for index in fits if at_best(index) <= values[leader])}
 
 
 def _group(
@@ -151,7 +200,7 @@ def _as_one(groups: list[list[_Candidate]]) -> list[_Candidate]:
 
 
 def _compile_ahead(
-    groups: list[list[_Candidate]], key: Array, options: FitOptions, report: Callable[[int, ValueError], None]
+    groups: list[list[_Candidate]], key: Array, options: FitOptions | None, report: Callable[[int, ValueError], None]
 ) -> Iterator[tuple[list[_Candidate], Callable[..., Fitted]]]:
     """Each group with its compiled fit. Tracing stays in this thread, whose JAX settings it must see."""
     waiting = collections.deque(groups)
@@ -161,7 +210,7 @@ def _compile_ahead(
             while waiting and len(started) <= _AHEAD:
                 group = waiting.popleft()
                 try:
-                    lowered = _fit.lower(group[0].stand_in, group[0].data, key, options)  # type: ignore[attr-defined]
+                    lowered = _fit.lower(group[0].stand_in, group[0].data, key, options, True)  # type: ignore[attr-defined]
                 except ValueError as error:
                     if any(c.stand_in is not c.model for c in group):  # the fault may lie with the largest k alone
                         waiting.extend([c.replace(stand_in=c.model)] for c in group)
@@ -175,14 +224,23 @@ def _compile_ahead(
 
 
 @compiled()
-def _fit(model: ComponentModel, data: Data, key: Array, options: FitOptions) -> Fitted:
-    result = options.fit(model, data, key=key)
-    return Fitted(result, complete_score(model, *enter(model, result.params, data), result.log_likelihood, None))
+def _fit(model: ComponentModel, data: Data, key: Array, options: FitOptions | None, hasty: bool) -> Fitted:
+    if options is None:
+        result = fit_to_plan(model, data, make_plan(None, None, None, "gain", 0, None).replace(hasty=hasty), key)
+    else:
+        result = options.fit(model, data, key=key)
+    return Fitted(
+        result, complete_score(model, *enter(model, result.params, data, once=True), result.log_likelihood, None)
+    )
+
+
+def _run(executable: Callable[..., Fitted], *arguments: Any) -> Fitted:
+    return jax.device_get(executable(*arguments))
 
 
 def _trim(candidate: _Candidate, fitted: Fitted) -> Fitted | ValueError:
     """The fit without its inactive components. In NumPy, since JAX would compile for every shape."""
-    fitted, model, padded = jax.device_get(fitted), candidate.model, candidate.stand_in
+    model, padded = candidate.model, candidate.stand_in
     result = fitted.result
     if result.status == Status.INVALID_DATA:
         try:
@@ -202,8 +260,8 @@ def _trim(candidate: _Candidate, fitted: Fitted) -> Fitted | ValueError:
 
 
 @compiled()
-def _count(models: list[ComponentModel], params: list[Tree]) -> list[Array]:
-    return [jnp.asarray(model.num_params(own)) for model, own in zip(models, params, strict=True)]
+def _count(fits: dict[int, tuple[ComponentModel, Tree]]) -> dict[int, Array]:
+    return {index: jnp.asarray(model.num_params(params)) for index, (model, params) in fits.items()}
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxem.analysis.arguments import FitOptions, one_of, require_components
+from jaxem.analysis.arguments import FitOptions, one_of
 from jaxem.analysis.candidates import Fitted, fit_all
 from jaxem.analysis.criteria import CRITERIA
 from jaxem.analysis.table import Table, describe
@@ -17,6 +17,7 @@ from jaxem.core.control import is_concrete
 from jaxem.core.entry import as_key
 from jaxem.core.latent import ComponentModel
 from jaxem.fitting.result import Result, Status, warn_of_trouble
+from jaxem.steps import require_components
 
 _FLAWS = ("", "a component holds a handful of rows", "a component is empty or a spike", "the fit failed")
 _SHOWN = 10
@@ -76,6 +77,7 @@ def select(
     """Fit every model, and rank them: sound fits first (see `Result.flaw`), and then by the criterion.
 
     Mixtures that differ only in k share one compiled fit. A model that fails is a row of the table that says why.
+    With 20,000 rows or more and no `fit_options`, a model that cannot win is left unfinished, as `DROPPED`.
 
     Args:
         criterion: "aic", "bic" or "icl".
@@ -94,7 +96,7 @@ def select(
     if not is_concrete((models, data, key, options)):
         raise ValueError("select returns a model, which is not an array. Call it outside jit, vmap and grad.")
 
-    outcomes = fit_all(models, data, key, options, progress)
+    outcomes = fit_all(models, data, key, options, criterion, progress)
     if all(isinstance(outcome, ValueError) for outcome in outcomes):
         raise outcomes[0]  # type: ignore[misc]
     table = Table(map(_row, models, outcomes))
@@ -116,4 +118,6 @@ def _row(model: ComponentModel, outcome: Fitted | ValueError) -> dict[str, Any]:
     flaw = int(result.flaw)
     row |= {name: float(getattr(scores, name)) for name in ("log_likelihood", *CRITERIA)}
     row |= {"num_params": int(scores.num_params), "status": Status(int(result.status)).name, "flaw": flaw, "rank": 0}
+    if result.status == Status.DROPPED:
+        return row | {"note": "left unfinished, since it cannot win"}
     return row | {"note": _FLAWS[flaw] or ("a component rests on a floor" if result.collapsed.any() else "")}

@@ -102,6 +102,9 @@ class AnyStructure(Gaussian):
             return 0.0
         return self._switch(lambda member, own: member.log_prior(own) + jnp.zeros_like(own.mean[:, 0]), params)
 
+    def num_params(self, params: Array) -> Array:
+        return self._switch(lambda member, own: jnp.asarray(member.num_params(own), jnp.int32), params)
+
     def blank(self, x: Array, weights: Array, k: int, key: Array) -> Array:
         return self._switch(lambda member: self._pack(member.blank(x, weights, k, key)))
 

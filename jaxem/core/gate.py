@@ -86,6 +86,10 @@ class Gate(Node, abc.ABC):
     def blank(self, inputs: Tree, m: int, dtype: Any, key: Array) -> Tree:
         """Parameters to start from, which favour no component."""
 
+    def loosen(self, params: Tree) -> Tree:
+        """The parameters moved off any boundary that EM could not leave."""
+        return params
+
     @abc.abstractmethod
     def params(self, values: Any, m: int) -> Tree:
         """Parameters from values."""

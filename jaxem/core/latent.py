@@ -283,6 +283,10 @@ class ComponentModel(Model):
     def from_partition(self, rows: Rows, q: Array, key: Array) -> Tree:
         """Parameters from scratch, for (k, u) responsibilities."""
 
+    def loosen(self, params: Tree) -> Tree:
+        """A fit to some rows, moved off the boundaries that EM on other rows could not leave."""
+        return self.constrain(params.replace(components=self.family.loosen(params.components)))
+
     @abc.abstractmethod
     def unit_logits(self, params: Tree, rows: Rows) -> Array:
         """(k, u) log p(x, z) of each unit."""

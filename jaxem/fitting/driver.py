@@ -18,7 +18,10 @@ RUNNING = -1
 
 
 class Plan(Node):
-    """The options of a run, as `fit` describes them. A negative `tol` stands for the default."""
+    """The options of a run, as `fit` describes them. A negative `tol` stands for the default.
+
+    Where `hasty` holds, a search of large data only sizes the model up, and stops well short of convergence.
+    """
 
     algorithm: Algorithm
     tol: Any
@@ -27,6 +30,7 @@ class Plan(Node):
     history: int = static(default=0)
     record: Callable[[Tree], Tree] | None = static(default=None)
     progress: bool = static(default=False)
+    hasty: Any = None
 
 
 class Run(Node):

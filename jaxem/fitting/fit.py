@@ -86,12 +86,29 @@ def fit(
         ValueError: For bad options, shapes or values. Under `jit` or `vmap`, bad values give the status
             `INVALID_DATA` instead.
     """
-    data = read(model, data)
-    if derivative not in ("implicit", "unrolled"):
-        raise ValueError(f'derivative must be "implicit" or "unrolled", not {derivative!r}.')
     if derivative == "unrolled" and algorithm is None:
         algorithm = EM()  # the length of an extrapolation is not a smooth function of the data
     plan = make_plan(algorithm, tol, max_steps, stop, history, record, progress)
+    result = fit_to_plan(model, data, plan, key, init, restarts, derivative, axis_name)
+    if is_concrete(result):
+        warn_of_trouble(result, fixed_length=tol is not None and is_concrete(tol) and tol == 0)
+    return result
+
+
+def fit_to_plan(
+    model: Model,
+    data: Any,
+    plan: Plan,
+    key: Any = None,
+    init: Any = None,
+    restarts: int | None = None,
+    derivative: str = "implicit",
+    axis_name: Any = None,
+) -> Result:
+    """`fit` without its warnings."""
+    data = read(model, data)
+    if derivative not in ("implicit", "unrolled"):
+        raise ValueError(f'derivative must be "implicit" or "unrolled", not {derivative!r}.')
     start, key, method, restarts = read_start(init, key, restarts, plan)
     unrolled = None
     if derivative == "unrolled":
@@ -100,10 +117,8 @@ def fit(
 
     layout = layout_of(data) if axis_name is None else None
     result = _fit(model, data, start, key, plan, _Options(method, restarts, unrolled, axis_name), layout)
-    if is_concrete(result):
-        if int(result.status) == Status.INVALID_DATA:
-            explain(model, data)
-        warn_of_trouble(result, fixed_length=tol is not None and is_concrete(tol) and tol == 0)
+    if is_concrete(result) and int(result.status) == Status.INVALID_DATA:
+        explain(model, data)
     return result
 
 

@@ -61,6 +61,19 @@ def measured_repair(
     probe: Callable[[Array, Array], Trials], space: Space, fit: Fit, active: Array, failures: Array, noise: Array
 ) -> Array:
     """`repair` by the moves that trials show to pay. Among many components, rules of thumb seldom pick those."""
+
+    def melt() -> Array:
+        """A small component fits its own rows so well that EM never trades one. Tempering frees them."""
+        return fit.logits * jnp.array([0.5, 0.3, 0.7], noise.dtype)[failures // 3 % 3]
+
+    logits = lax.cond(failures % 3 == 2, melt, lambda: _best_moves(probe, space, fit, active, failures, noise))
+    return softmax(jnp.maximum(jnp.nan_to_num(logits, nan=-jnp.inf), -1e30))[0] * active[:, None]
+
+
+def _best_moves(
+    probe: Callable[[Array, Array], Trials], space: Space, fit: Fit, active: Array, failures: Array, noise: Array
+) -> Array:
+    """(k, u) logits after the splits that gain most have been paired with the merges that lose least."""
     logits, (k, u) = fit.logits, fit.logits.shape
     owner, members, surprise = _members(logits, space)
     side, _, cap = _split(space.points[failures % 2], owner, members, surprise, noise[:u])
@@ -73,7 +86,8 @@ def measured_repair(
     gain = jnp.where(active & ~fit.flawed, trials.gain - fit.optimism, -jnp.inf)
     loss = jnp.where(fit.flawed, -jnp.inf, trials.loss - fit.optimism)
     # Trials overstate a loss, since the other components would adapt too. So one move is made even if none pays.
-    loss *= jnp.where(loss > 0, noise[u + k : u + 2 * k] ** jnp.minimum(failures / 2, 2).astype(loss.dtype), 1)
+    hopeless = (failures > 0) & (gain.max() < jnp.where(active, loss, jnp.inf).min())
+    loss *= jnp.where(hopeless & (loss > 0), 0.3 + noise[u + k : u + 2 * k], 1)
     may_leave, order = _order_of_leaving(loss, fit.flawed, active, neighbour)
     pays = (order[:, None] == _rank(-gain)) & (gain > loss[:, None]) & may_leave[:, None]
     leaves = may_leave & (order < jnp.clip(pays.sum() // (1 + failures), 1, active.sum() // 2))
@@ -82,8 +96,7 @@ def measured_repair(
 
     splits = partner != jnp.arange(k)
     source = arg_max(splits[:, None] & (partner[:, None] == jnp.arange(k)))
-    logits = jnp.where(leaves[:, None], trials.halves[1][source], jnp.where(splits[:, None], trials.halves[0], logits))
-    return softmax(jnp.maximum(jnp.nan_to_num(logits, nan=-jnp.inf), -1e30))[0] * active[:, None]
+    return jnp.where(leaves[:, None], trials.halves[1][source], jnp.where(splits[:, None], trials.halves[0], logits))
 
 
 def _members(logits: Array, space: Space) -> tuple[Array, Array, Array]:

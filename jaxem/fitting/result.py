@@ -11,7 +11,7 @@ from jaxem.core.pytree import Node, Tree
 
 
 class Status(enum.IntEnum):
-    """Why a run ended. `DROPPED` appears only in `Result.runs`, for runs that the search gave up or skipped."""
+    """Why a run ended. `DROPPED` is for runs that the search gave up or skipped, and models that `select` did."""
 
     CONVERGED = 0
     MAX_STEPS = 1

@@ -13,9 +13,9 @@ from jaxem.core.latent import ComponentModel, RowwiseModel
 from jaxem.core.pytree import Node, Tree, select, zeros_like
 from jaxem.core.rows import Rows
 from jaxem.fitting.driver import Plan, begin, conclude, drive, finish
+from jaxem.fitting.probe import probe
 from jaxem.fitting.repair import Fit, measured_repair, repair
 from jaxem.fitting.result import Result, Runs, Status
-from jaxem.fitting.probe import probe
 from jaxem.fitting.soundness import flaws
 from jaxem.fitting.starts import Space, draw_noise, first_sample, fresh_partition, sample_size
 
@@ -52,7 +52,11 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
     most = starts + (_MOST_REPAIRS + k if k > 1 else 0)
     race = plan
     if size is not None:
-        race = plan.replace(algorithm=Squarem(), tol=jnp.maximum(plan.tol, 0.3 / size), max_steps=30, stop="gain")
+        race = plan.replace(algorithm=Squarem(), tol=0.3 / size, max_steps=30, stop="gain")
+        if plan.hasty is not None:
+            patience = jnp.where(plan.hasty, 1, patience)
+            race = race.replace(max_steps=jnp.where(plan.hasty, 5, 30))
+            plan = plan.replace(max_steps=jnp.where(plan.hasty, 2, plan.max_steps))
 
     def propose(state: _Search, key: Array) -> Array:
         best, space, noise = state.best, state.space, draw_noise(state.space, k, key)
@@ -69,7 +73,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
         params = model.from_partition(_briefly(model, sample), propose(state, own), own)
         if size is not None:
             params = select(state.attempt == starts, best.result.params, params)
-        margin = 0.02 / sample.count if size is None else 1.7 * race.tol
+        margin = 0.02 / sample.count if size is None else 0.5 / sample.count + best.fit.optimism.max() / 8
         comparable = (best.result.flaw == 0) & race.algorithm.monotone & race.algorithm.tight
         to_beat = best.score - margin - (best.fit.optimism.sum() - best.fit.optimism.max() / 2)
         run = drive(model, sample, params, own, race, jnp.where(comparable, to_beat, jnp.inf))
@@ -114,7 +118,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
     state = lax.while_loop(goes_on, guarded_step, _opening(model, first_sample(model, rows, key), race, most, key))
     result = state.best.result
     if size is not None:
-        final = conclude(model, rows, drive(model, rows, result.params, key, plan))
+        final = conclude(model, rows, drive(model, rows, model.loosen(result.params), key, plan))
         result = finish(model, rows, final.replace(flaw=jnp.maximum(final.flaw, result.flaw)))[0]
     return result.replace(runs=state.runs)
 
@@ -130,7 +134,7 @@ def _effort(model: ComponentModel, rows: Rows, size: int | None) -> tuple[int, i
     k = model.num_components
     # Among many components every start has faults, so repairs pay better.
     if _measures(model, rows):
-        return 2, 8
+        return 2, 10
     return (runs // 2 if k < 16 else 2), runs // 2 + k // 2
 
 

@@ -59,6 +59,10 @@ class GroupGate(ConstantGate):
     def blank(self, inputs: Array, m: int, dtype: Any, key: Array) -> GroupParams:
         return GroupParams(jnp.zeros((self.num_groups, m), dtype))
 
+    def loosen(self, params: WeightParams) -> WeightParams:
+        least = self.log_shares(params, params.logits.shape[1]) - 3
+        return params.replace(logits=jnp.maximum(jax.nn.log_softmax(params.logits), least))
+
     def params(self, values: Any, m: int) -> GroupParams:
         check_names(values, ("weights",), "GroupGate")
         return GroupParams(checked_logits(values["weights"], (self.num_groups, m)))

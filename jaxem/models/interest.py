@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem.core.family import Family
 from jaxem.core.latent import Units
-from jaxem.core.rows import across
+from jaxem.core.rows import Rows, Tile, across
 from jaxem.core.sampling import relative
 
 
@@ -14,6 +16,17 @@ def weighted_mean(values: Array, units: Units, axis_name: Any) -> Array:
     """The mean of (u, ...) values over all shards."""
     shares = units.weights / across(lax.psum, units.weights.sum(), axis_name)
     return across(lax.psum, jnp.tensordot(shares, values, 1), axis_name)
+
+
+def tiled_remoteness(family: Family, rows: Rows) -> Array:
+    """`remoteness` a tile at a time, for points that are much larger than the data, as indicators are."""
+
+    def points(tile: Tile) -> Array:
+        return jnp.nan_to_num(family.points(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), tile.x)))
+
+    mean = rows.sum(lambda tile: tile.weights @ points(tile)) / rows.total
+    variance = rows.sum(lambda tile: tile.weights @ jnp.square(points(tile) - mean)) / rows.total
+    return rows.map(lambda tile: jnp.square(points(tile) - mean) @ jnp.nan_to_num(1 / variance, posinf=0))
 
 
 def remoteness(points: Array, units: Units, axis_name: Any) -> Array:

@@ -181,6 +181,9 @@ class Mixture(MixturePasses):
         mixing = params.mixing if self.gate is None else self.blank(rows, key).mixing
         return self.constrain(MixtureParams(mixing, self.family.loosen(params.components)))
 
+    def loosen(self, params: MixtureParams) -> MixtureParams:
+        return super().loosen(params.replace(mixing=self.mixer.loosen(params.mixing)))
+
     # Parameters.
 
     def params(self, **values: Any) -> MixtureParams:

@@ -19,7 +19,7 @@ from jaxem.core.pytree import Tree, epsilon
 from jaxem.core.rows import Rows, Tile
 from jaxem.core.sampling import draw
 from jaxem.models import labels
-from jaxem.models.interest import combine, misfit, remoteness
+from jaxem.models.interest import combine, misfit, remoteness, tiled_remoteness
 
 T = TypeVar("T")
 
@@ -180,7 +180,9 @@ class MixturePasses(RowwiseModel):
     def subsample(self, params: Tree, rows: Rows, size: int, key: Array) -> Rows:
         units, axis_name = self.units(rows), rows.axis_name
         if params is None:
-            scores = [remoteness(self.family.points(units.x), units, axis_name)]
+            points = self.family.points(units.x)
+            wide = points.size > 2 * sum(leaf.size for leaf in jax.tree.leaves(units.x))
+            scores = [tiled_remoteness(self.family, rows) if wide else remoteness(points, units, axis_name)]
         else:
             rarity = 1 / (jnp.exp(self.mixer.log_shares(params.mixing, self.num_components)) + 1 / rows.count)
 
