@@ -11,8 +11,9 @@ from jax.flatten_util import ravel_pytree
 from jaxem.core.chart import Chart
 from jaxem.core.descent import Point, line_search
 from jaxem.core.iterative import objective
-from jaxem.core.latent import ComponentModel, positive_integer
+from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Update
+from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Node, Params, Tree, all_finite, same_structure, select, static, zeros_like
 from jaxem.core.rows import Rows
 from jaxem.steps import call_with_q, require_components

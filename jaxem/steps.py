@@ -12,9 +12,10 @@ from jaxem.core.control import compiled, is_concrete
 from jaxem.core.data import as_arrays
 from jaxem.core.entry import as_key, call
 from jaxem.core.family import Values, any_in_row
-from jaxem.core.latent import ComponentModel, Terms, positive_integer
+from jaxem.core.latent import ComponentModel, Terms
 from jaxem.core.model import Model, Statistics
-from jaxem.core.pytree import Tree, cast
+from jaxem.core.options import positive_integer
+from jaxem.core.pytree import Tree, cast, same_shapes
 from jaxem.core.rows import Rows, across
 
 T = TypeVar("T")
@@ -86,13 +87,15 @@ def sample(model: ComponentModel, params: Tree, n: int, *, key: Array, given: An
 @compiled()
 def values(model: ComponentModel, params: Tree) -> Values:
     """The natural values as a nested dict, which `model.params(**values)` takes back."""
-    return require_components(model, "values").values(model.constrain(params))
+    check_params(require_components(model, "values"), params)
+    return model.values(model.constrain(params))
 
 
 @compiled()
 def num_params(model: ComponentModel, params: Tree) -> Array:
     """The number of free parameters."""
-    return require_components(model, "num_params").num_params(params)
+    check_params(require_components(model, "num_params"), params)
+    return model.num_params(params)
 
 
 def prepare(model: Model, data: Any) -> Rows:
@@ -109,6 +112,20 @@ def require_components(model: Any, user: str) -> ComponentModel:
         f"{user} needs a model with components, such as jaxem.Mixture(jaxem.Gaussian(), 3), "
         f"not a {type(model).__name__}.{advice}"
     )
+
+
+def check_params(model: ComponentModel, params: Tree) -> None:
+    """Raise `ValueError` unless these are the parameters of one fit of the model, where no data can tell."""
+    wrong = (
+        f"These are not the parameters of one fit of this model, but a {type(params).__name__} that does not suit it. "
+        "Pass result.params or what model.params returns, and use jax.vmap for a batch of them."
+    )
+    try:
+        rebuilt = jax.eval_shape(lambda: model.params(**model.values(params, stored=True)))
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(wrong) from error
+    if not same_shapes(params, rebuilt):
+        raise ValueError(wrong)
 
 
 def call_with_q(function: Callable[..., T], model: ComponentModel, params: Tree, data: Any, q: Tree, *args: Any) -> T:
@@ -181,4 +198,5 @@ def _statistics(model: ComponentModel, params: Tree, rows: Rows, about: Tree) ->
 
 @compiled("n")
 def _sample(model: ComponentModel, params: Tree, n: int, key: Array, given: Tree) -> tuple[Tree, Array]:
+    check_params(model, params)
     return model.sample(model.constrain(params), n, key, given)

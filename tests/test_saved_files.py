@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose
 
 import jaxem
 from jaxem import HMM, Gaussian, Mixture, priors
-from jaxem.analysis.arguments import check_params
+from jaxem.steps import check_params
 from jaxem.storage.description import describe, registry
 
 FILES = Path(__file__).parent / "data" / "version_1"

@@ -8,10 +8,12 @@ from jax import Array
 from jaxem.algorithms.reassigned import Explorer
 from jaxem.core.assign import softmax
 from jaxem.core.control import is_concrete
-from jaxem.core.latent import RowwiseModel, positive_integer
 from jaxem.core.model import Update
+from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Tree
-from jaxem.core.rows import Rows, Tile
+from jaxem.core.rows import Rows
+from jaxem.core.rowwise import RowwiseModel
+from jaxem.core.tiling import Tile
 
 
 class Annealed(Explorer):

@@ -12,7 +12,7 @@ from jaxem.core.assign import arg_max
 from jaxem.core.control import compiled
 from jaxem.core.model import Model
 from jaxem.core.pytree import Tree
-from jaxem.core.rows import Tile
+from jaxem.core.tiling import Tile
 
 
 class Hard(Algorithm):

@@ -10,8 +10,8 @@ from jaxem.algorithms.base import Algorithm, State
 from jaxem.algorithms.blocks import deal, require_statistics
 from jaxem.algorithms.pace import after_em_steps
 from jaxem.core.control import compiled, when
-from jaxem.core.latent import positive_integer
 from jaxem.core.model import Statistics, Update
+from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Node, Tree, select, static, zeros_like
 from jaxem.core.rows import Rows
 

@@ -11,8 +11,8 @@ from jax.flatten_util import ravel_pytree
 from jaxem.algorithms.base import Algorithm, State
 from jaxem.algorithms.secants import Secants
 from jaxem.core.control import compiled, when
-from jaxem.core.latent import positive_integer
 from jaxem.core.model import Model, Update
+from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Node, Tree, epsilon, select, static
 
 _RETREAT = 0.3

@@ -9,10 +9,10 @@ from jax import Array
 from jaxem.algorithms.base import Algorithm, State
 from jaxem.algorithms.squarem import Squarem
 from jaxem.core.control import compiled, when
-from jaxem.core.latent import RowwiseModel
 from jaxem.core.model import Model, Update
 from jaxem.core.pytree import Node, Tree, select
 from jaxem.core.rows import Rows
+from jaxem.core.rowwise import RowwiseModel
 
 
 def require_rowwise(algorithm: Algorithm, model: Model) -> None:

@@ -10,7 +10,8 @@ from jaxem.core.assign import arg_max, softmax
 from jaxem.core.kernel import Kernel
 from jaxem.core.model import Statistics
 from jaxem.core.pytree import Node, Tree, epsilon, static, zeros_like
-from jaxem.core.rows import Rows, Tile, across
+from jaxem.core.rows import Rows, across
+from jaxem.core.tiling import Tile
 
 GROUPS = 8  # in a tile, each with its own list. A tile's size is always a multiple of 8.
 

@@ -12,10 +12,10 @@ from jaxem.algorithms.pace import after_em_steps
 from jaxem.algorithms.reassigned import require_rowwise
 from jaxem.algorithms.shortlists import GROUPS, full_pass, sparse_pass
 from jaxem.core.control import compiled, when
-from jaxem.core.latent import positive_integer
 from jaxem.core.model import Update
+from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Node, Tree, select, static, subtract, zeros_like
-from jaxem.core.rows import tile_size
+from jaxem.core.tiling import tile_size
 
 _MOST_PASSES = 16  # sparse ones for each full one
 _SHRINKAGE = 64  # they also end once their gain has shrunk by this factor

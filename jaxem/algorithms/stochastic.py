@@ -11,10 +11,12 @@ from jaxem.algorithms.reassigned import Explorer
 from jaxem.core.assign import softmax
 from jaxem.core.control import is_concrete
 from jaxem.core.entry import as_key
-from jaxem.core.latent import RowwiseModel, positive_integer
 from jaxem.core.model import Model, Update
+from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Tree, select
-from jaxem.core.rows import Rows, Tile
+from jaxem.core.rows import Rows
+from jaxem.core.rowwise import RowwiseModel
+from jaxem.core.tiling import Tile
 
 
 class Stochastic(Explorer):

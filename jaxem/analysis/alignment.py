@@ -9,12 +9,11 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxem.analysis.arguments import check_params, same_shapes
 from jaxem.core.control import compiled, when
 from jaxem.core.family import Family
 from jaxem.core.latent import ComponentModel
-from jaxem.core.pytree import Tree, cast, float_type
-from jaxem.steps import require_components
+from jaxem.core.pytree import Tree, cast, float_type, same_shapes
+from jaxem.steps import check_params, require_components
 
 _PROBES = 32
 _FAR = 1e30  # the assignment needs finite costs

@@ -4,42 +4,14 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import numpy as np
-
 from jaxem.core.data import Data
 from jaxem.core.latent import ComponentModel
-from jaxem.core.pytree import Node, Tree, same_structure, static
+from jaxem.core.pytree import Node, Tree, static
 from jaxem.fitting.fit import fit, make_plan
 from jaxem.fitting.result import Result
 from jaxem.models.unlike import Views
 
 _TRACED = ("algorithm", "tol", "max_steps")
-
-
-def check_params(model: ComponentModel, params: Tree) -> None:
-    """Raise `ValueError` unless these are the parameters of one fit of the model, where no data can tell."""
-    wrong = (
-        f"These are not the parameters of one fit of this model, but a {type(params).__name__} that does not suit it. "
-        "Pass result.params or what model.params returns, and use jax.vmap for a batch of them."
-    )
-    try:
-        rebuilt = jax.eval_shape(lambda: model.params(**model.values(params, stored=True)))
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
-        raise ValueError(wrong) from error
-    if not same_shapes(params, rebuilt):
-        raise ValueError(wrong)
-
-
-def same_shapes(a: Tree, b: Tree) -> bool:
-    return same_structure(a, b) and all(jax.tree.leaves(jax.tree.map(lambda x, y: np.shape(x) == np.shape(y), a, b)))
-
-
-def one_of(value: Any, choices: Sequence[str], name: str) -> str:
-    """An option in lower case."""
-    if str(value).lower() not in choices:
-        raise ValueError(f"{name} must be one of {tuple(choices)}, not {value!r}.")
-    return str(value).lower()
 
 
 def as_given(x: Tree) -> Tree:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.analysis.alignment import align
-from jaxem.analysis.arguments import FitOptions, one_of
+from jaxem.analysis.arguments import FitOptions
 from jaxem.analysis.resampling import (
     in_rows,
     map_replicates,
@@ -20,8 +20,10 @@ from jaxem.analysis.resampling import (
 from jaxem.core.control import compiled, is_concrete
 from jaxem.core.data import Data
 from jaxem.core.entry import as_key, enter
-from jaxem.core.latent import ComponentModel, RowwiseModel, positive_integer
+from jaxem.core.latent import ComponentModel
+from jaxem.core.options import one_of, positive_integer
 from jaxem.core.pytree import Node, Tree
+from jaxem.core.rowwise import RowwiseModel
 from jaxem.fitting.fit import fit
 from jaxem.fitting.result import FitWarning, Result, Status
 from jaxem.steps import num_params, prepare, require_components

@@ -8,17 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.analysis.arguments import as_given, check_params
+from jaxem.analysis.arguments import as_given
 from jaxem.core.control import compiled
 from jaxem.core.data import Data, as_arrays
 from jaxem.core.entry import call
-from jaxem.core.latent import ComponentModel, RowwiseModel
+from jaxem.core.latent import ComponentModel
 from jaxem.core.pytree import Tree, cast, float_type
-from jaxem.core.rows import Rows, Tile
+from jaxem.core.rows import Rows
+from jaxem.core.rowwise import RowwiseModel
+from jaxem.core.tiling import Tile
 from jaxem.families.frame import FrameFamily
 from jaxem.models.mixture import Mixture
 from jaxem.models.weights import LEAST_SHARE, WeightParams, logits_of
-from jaxem.steps import e_step, require_components
+from jaxem.steps import check_params, e_step, require_components
 
 
 def marginal(model: ComponentModel, params: Tree, columns: Any) -> tuple[ComponentModel, Tree]:

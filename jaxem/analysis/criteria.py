@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.core.entry import call
-from jaxem.core.latent import ComponentModel, RowwiseModel
+from jaxem.core.latent import ComponentModel
 from jaxem.core.pytree import Node, Tree
 from jaxem.core.rows import Rows
+from jaxem.core.rowwise import RowwiseModel
 from jaxem.steps import require_components
 
 CRITERIA = ("aic", "bic", "icl")

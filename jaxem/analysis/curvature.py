@@ -15,9 +15,11 @@ from jax import Array, lax
 
 from jaxem.core.assign import softmax
 from jaxem.core.control import any_lane
-from jaxem.core.latent import ComponentModel, RowwiseModel
+from jaxem.core.latent import ComponentModel
 from jaxem.core.pytree import Node, Tree, zeros_like
-from jaxem.core.rows import Rows, Tile
+from jaxem.core.rows import Rows
+from jaxem.core.rowwise import RowwiseModel
+from jaxem.core.tiling import Tile
 
 _ROOM = 2**21  # numbers that a batch of directions may hold
 

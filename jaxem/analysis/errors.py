@@ -13,11 +13,11 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxem.analysis.arguments import one_of
 from jaxem.analysis.curvature import Curvature, curvature_of, map_live
 from jaxem.core.entry import call
 from jaxem.core.family import Values
 from jaxem.core.latent import ComponentModel
+from jaxem.core.options import one_of
 from jaxem.core.pytree import Tree, epsilon
 from jaxem.core.rows import Rows
 from jaxem.steps import require_components

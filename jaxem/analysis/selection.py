@@ -9,13 +9,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxem.analysis.arguments import FitOptions, one_of
+from jaxem.analysis.arguments import FitOptions
 from jaxem.analysis.candidates import Fitted, fit_all
 from jaxem.analysis.criteria import CRITERIA
 from jaxem.analysis.table import Table, describe
 from jaxem.core.control import is_concrete
 from jaxem.core.entry import as_key
 from jaxem.core.latent import ComponentModel
+from jaxem.core.options import one_of
 from jaxem.fitting.result import Result, Status, warn_of_trouble
 from jaxem.steps import require_components
 

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.analysis.arguments import one_of
 from jaxem.analysis.criteria import CRITERIA, Scores, score
 from jaxem.analysis.entries import entries
 from jaxem.analysis.errors import METHODS, standard_errors
@@ -18,9 +17,11 @@ from jaxem.core.control import is_concrete
 from jaxem.core.data import as_data
 from jaxem.core.entry import call
 from jaxem.core.family import Values
-from jaxem.core.latent import ComponentModel, RowwiseModel
+from jaxem.core.latent import ComponentModel
+from jaxem.core.options import one_of
 from jaxem.core.pytree import Tree
 from jaxem.core.rows import Rows
+from jaxem.core.rowwise import RowwiseModel
 from jaxem.steps import require_components
 
 

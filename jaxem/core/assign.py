@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.core.rows import Tile
+from jaxem.core.tiling import Tile
 
 Assign = Callable[[Array, Tile], tuple[Array, Array]]
 """From a tile's (k, t) log p(x, z): q times the rows' weights, and each row's term of -F."""

@@ -64,6 +64,11 @@ def _as_array(leaf: Any, name: str) -> Any:
 
 def _as_numbers(leaf: Any, name: str) -> np.ndarray:
     array = np.ma.filled(leaf.astype(float), np.nan) if np.ma.isMaskedArray(leaf) else np.asarray(leaf)
+    if array.dtype.kind in "OSUT" and array.ndim == 0:
+        raise ValueError(
+            f"{name} must be an array or a frame, not a {type(leaf).__name__}. Read a file with pandas, make a sparse "
+            "matrix dense with .toarray(), and give batches to jaxem.fit_stream."
+        )
     if array.dtype.kind in "mM":
         raise ValueError(f"{name} holds dates or durations. Convert them to numbers, such as days since the first.")
     if array.dtype.kind in "OSUT":
@@ -72,10 +77,9 @@ def _as_numbers(leaf: Any, name: str) -> np.ndarray:
                 array = np.where(leaf.isna(), np.nan, array)
             array = array.astype(float)
         except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"{name} must hold numbers, but: {error}. For text or categories in a frame, "
-                "take the family from jaxem.family_for(frame)."
-            ) from error
+            advice = "For text or categories in a frame, take the family from jaxem.family_for(frame)."
+            advice = advice if name == "x" else "Number the categories from 0, as pandas.factorize does."
+            raise ValueError(f"{name} must hold numbers, but: {error}. {advice}") from error
     if jax.config.read("jax_enable_x64") or array.dtype.kind not in "fiu" or array.size == 0:
         return array
     if array.dtype.kind in "iu" and max(int(array.max()), -int(array.min())) > 2**24:

@@ -18,6 +18,8 @@ from jaxem.core.shards import Layout, join, layout_of, on_shards, part
 
 T = TypeVar("T")
 
+WHERE_FROM = "Parameters are result.params, or what jaxem.init or model.params(**values) returns."
+
 
 def read(model: Model, data: Any) -> Data:
     if not isinstance(model, Model):
@@ -72,6 +74,10 @@ def call(function: Callable[..., T], model: Model, params: Tree, data: Any, *arg
     summed by `Rows.sum`.
     """
     data = read(model, data)
+    if isinstance(model, ComponentModel) and (params is not None or local) and not isinstance(params, Params):
+        raise ValueError(
+            f"The order is (model, params, data), but the second is a {type(params).__name__}. {WHERE_FROM}"
+        )
     layout = layout_of(data)
     if layout is not None and not local:
         layout = layout._replace(axes=())

@@ -252,7 +252,8 @@ def as_matrix(x: Any, dtype: Any, reader: str) -> Array:
     """(n, d) floats. A 1-D array is one column."""
     if not isinstance(x, Array) or x.ndim > 2 or 0 in x.shape[1:]:
         found = f"shape {x.shape}" if isinstance(x, Array) else f"a {type(x).__name__}"
-        raise ValueError(f"{reader} needs an (n, d) array, but got {found}. To fit many datasets, use jax.vmap.")
+        advice = " To fit many datasets, use jax.vmap." if isinstance(x, Array) and x.ndim > 2 else ""
+        raise ValueError(f"{reader} needs an (n, d) array, but got {found}.{advice}")
     return (x[:, None] if x.ndim == 1 else x).astype(dtype)
 
 

@@ -1,10 +1,6 @@
 """The protocol of models whose hidden variable picks one of k components, and what they share."""
 
 import abc
-import functools
-import math
-import numbers
-import operator
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
@@ -12,16 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.core.assign import Assign, posterior_assignment, softmax
 from jaxem.core.chart import Chart, Patch, patch_of
 from jaxem.core.control import any_lane, when
-from jaxem.core.data import Data, as_arrays, num_rows
+from jaxem.core.data import Data, as_arrays
 from jaxem.core.family import Family, Faults, Values
 from jaxem.core.iterative import checked_update
 from jaxem.core.kernel import Kernel
 from jaxem.core.model import Model, Statistics, Update
+from jaxem.core.options import positive_integer
+from jaxem.core.preparation import as_rows, bad_weights
 from jaxem.core.pytree import Node, Tree, same_structure, static, subtract
-from jaxem.core.rows import Rows, Tile, across, cut, tile_count
+from jaxem.core.rows import Rows, across
+from jaxem.core.tiling import Tile
 
 T = TypeVar("T")
 
@@ -122,7 +120,7 @@ class ComponentModel(Model):
         if data.weights is None:
             return self.row_faults(data)
         return {
-            "has a weight that is negative, infinite or NaN": _bad_weights(data.weights),
+            "has a weight that is negative, infinite or NaN": bad_weights(data.weights),
             **{cause: mask & (data.weights != 0) for cause, mask in self.row_faults(data).items()},
         }
 
@@ -135,24 +133,10 @@ class ComponentModel(Model):
     ) -> Rows:
         """`Rows` in tiles of about `most` rows, or of the size that suits the device."""
         data = self.observe(data, dtype)
-        if (n := num_rows(data)) == 0:
-            raise ValueError("The data are empty: they have no rows.")
-        if data.weights is None:
-            faults = []
-            weights, stand_in = jnp.ones(n, dtype), jax.tree.map(lambda leaf: leaf[0], data)
-            total = count = jnp.asarray(n, dtype)
-        else:
-            faults, weights = [_bad_weights(data.weights)], data.weights.astype(dtype)
-            data, stand_in = _fill_absent(data.replace(weights=None), weights > 0, axis_name)
-            total, count = weights.sum(), (weights > 0).sum().astype(dtype)
-        faults += self.row_faults(self.witnesses(data)).values()
-        invalid = functools.reduce(operator.or_, (mask.any() for mask in faults))
-        total, count, invalid = across(lax.psum, (total, count, invalid.astype(dtype)), axis_name)
-        pieces = math.ceil(n / most) if most else tile_count(n, self.width(data), not once)
-        tiles = cut(data.replace(weights=weights), pieces, stand_in.replace(weights=0), not once, (most or 256) < 256)
-        few = sum(leaf.size for leaf in jax.tree.leaves(data.x)) * self.k < _FEW
-        valid = (invalid == 0) & (total > 0)
-        rows = Rows(tiles, total, count, valid, jnp.zeros((), dtype), n, axis_name, few, turned=not once)
+        rows = as_rows(
+            data, dtype, axis_name, lambda data: self.row_faults(self.witnesses(data)), self.width(data), most, once
+        )
+        rows = rows.replace(few=sum(leaf.size for leaf in jax.tree.leaves(data.x)) * self.k < _FEW)
         if jax.eval_shape(self.log_base, rows.first) is None:
             return rows
         return rows.replace(base=rows.sum(lambda tile: jnp.sum(tile.weights * self.log_base(tile))))  # type: ignore[operator]
@@ -326,56 +310,6 @@ class ComponentModel(Model):
         return self.family.given(data.x)
 
 
-class RowwiseModel(ComponentModel):
-    """Each row has one component, independently of the others, so an algorithm may choose q row by row."""
-
-    @abc.abstractmethod
-    def statistics(
-        self, params: Tree, rows: Rows, about: Tree = None, assign: Assign = posterior_assignment
-    ) -> Statistics:
-        """As for any model, with q from `assign`."""
-
-    def update(self, params: Tree, rows: Rows, assign: Assign = posterior_assignment, **options: Any) -> Update:
-        return super().update(params, rows, assign=assign, **options)
-
-    def assess(self, params: Tree, rows: Rows) -> tuple[Array, Array]:
-        logits = self.unit_logits(params, rows)
-        return jnp.sum(self.units(rows).weights * softmax(logits)[1]), logits
-
-    @abc.abstractmethod
-    def rough_logits(self, params: Tree, rows: Rows) -> Array:
-        """`unit_logits`, only as accurate as an E-step needs them."""
-
-    @abc.abstractmethod
-    def joint(self, params: Tree, kernel: Kernel) -> Callable[[Tile, Tree], Array]:
-        """The function from a tile, and the kernel's view of it, to (k, t) log p(x, z)."""
-
-    @abc.abstractmethod
-    def mixing_sums(self, about: Tree, tile: Tile, q: Array) -> Tree:
-        """A tile's `Statistics.mixing`, for (k, t) responsibilities that include the rows' weights."""
-
-    @abc.abstractmethod
-    def map_joint(self, params: Tree, rows: Rows, function: Callable[[Array], Tree], precise: bool = False) -> Tree:
-        """`function` of each tile's (k, t) log p(x, z), for all rows."""
-
-
-def _bad_weights(weights: Array) -> Array:
-    return ~(jnp.isfinite(weights) & (weights >= 0))
-
-
-def _fill_absent(data: Data, present: Array, axis_name: Any) -> tuple[Data, Data]:
-    """Overwrite rows of weight 0, which may hold anything, with a row that counts. Also returns that row."""
-    stand_in = jax.tree.map(lambda leaf: leaf[jnp.argmax(present)], data)
-    if axis_name is not None:  # a shard may hold padding only
-        donor = jnp.argmax(lax.all_gather(present.any(), axis_name))
-        stand_in = jax.tree.map(lambda row: lax.all_gather(row, axis_name)[donor], stand_in)
-
-    def fill(leaf: Array, row: Array) -> Array:
-        return jnp.where(present.reshape(-1, *[1] * row.ndim), leaf, row)
-
-    return jax.tree.map(fill, data, stand_in), stand_in
-
-
 def mean_row(x: Tree, weights: Array, axis_name: Any) -> Tree:
     """The weighted mean over all shards, with NaN read as 0. A second round makes it exact for a constant column."""
     shares = weights / across(lax.psum, weights.sum(), axis_name)
@@ -386,12 +320,3 @@ def mean_row(x: Tree, weights: Array, axis_name: Any) -> Tree:
         return rough + across(lax.psum, jnp.tensordot(shares, leaf - rough, 1), axis_name)
 
     return lax.stop_gradient(jax.tree.map(mean, x))
-
-
-def positive_integer(value: Any, name: str, least: int = 1) -> int:
-    """A size, which must be known before compiling."""
-    if isinstance(value, jax.core.Tracer):
-        raise ValueError(f"{name} sets the size of arrays, so it cannot be traced. Close over it or mark it static.")
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
-    return int(value)

@@ -92,6 +92,10 @@ def same_structure(a: Tree, b: Tree) -> bool:
     return first == jax.tree.structure(b)
 
 
+def same_shapes(a: Tree, b: Tree) -> bool:
+    return same_structure(a, b) and all(jax.tree.leaves(jax.tree.map(lambda x, y: np.shape(x) == np.shape(y), a, b)))
+
+
 def all_finite(tree: Tree) -> Array:
     return functools.reduce(operator.and_, (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)))
 

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxem.core.family import Family
 from jaxem.core.kernel import Kernel, LinearKernel, Stats
-from jaxem.core.latent import positive_integer
+from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Tree, static
 from jaxem.families.columnwise import column_numbers, is_count
 from jaxem.families.simplex import SimplexFamily, SimplexParams

@@ -11,8 +11,8 @@ from jax import Array
 from jaxem.core.control import is_concrete
 from jaxem.core.family import Estimate, Family, Faults, Values, as_floats, check_names
 from jaxem.core.kernel import Kernel, Stats
-from jaxem.core.latent import positive_integer
 from jaxem.core.linalg import diagonal_matrix, ldl, matmul, matvec
+from jaxem.core.options import positive_integer
 from jaxem.core.pytree import cast, float_type, static
 from jaxem.families.factor_kernel import FactorKernel, FactorParams
 from jaxem.families.factor_m_step import maximize

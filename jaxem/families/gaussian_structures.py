@@ -64,7 +64,10 @@ def standard_name(name: Any) -> str:
     if str(name).lower() in NAMES:
         return str(name).lower()
     if str(name).upper() not in (*CODES, *ONE_COLUMN):
-        raise ValueError(f"covariance must be one of {(*NAMES, *CODES)}, or 'E' or 'V' for one column, not {name!r}.")
+        raise ValueError(
+            f"covariance must be one of {(*NAMES, *CODES)}, or 'E' or 'V' for one column, not {name!r}."
+            + ("" if isinstance(name, str) else " The number of components goes in Mixture(Gaussian(), k).")
+        )
     return str(name).upper()
 
 

@@ -16,8 +16,9 @@ from jaxem.algorithms.squarem import Squarem
 from jaxem.core.control import compiled, is_concrete
 from jaxem.core.data import Data
 from jaxem.core.entry import as_key, enter, explain, over_rows, read
-from jaxem.core.latent import ComponentModel, positive_integer
+from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
+from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Tree
 from jaxem.core.shards import Layout, layout_of, varying_axes
 from jaxem.fitting.driver import Plan, conclude, drive, finish
@@ -124,6 +125,8 @@ def fit_to_plan(
 
 def read_start(init: Any, key: Any, restarts: Any, plan: Plan) -> tuple[Tree, Any, int | None, int | None]:
     """`(start, key, method, restarts)`, checked against each other."""
+    if isinstance(init, Result):
+        raise ValueError("init must be parameters or the name of a method. To go on from a fit, pass result.params.")
     start, method = (None, method_number(init)) if init is None or isinstance(init, str) else (init, None)
     if restarts is not None:
         restarts = positive_integer(restarts, "restarts")
@@ -141,7 +144,9 @@ def make_plan(
     """The options of a run, checked. Numbers get one type each, so that changing them compiles nothing."""
     algorithm = Squarem() if algorithm is None else algorithm
     if not isinstance(algorithm, Algorithm):
-        raise ValueError(f"algorithm must be an instance such as jaxem.EM(), not {algorithm!r}.")
+        raise ValueError(
+            f"algorithm must be an instance such as jaxem.EM() or jaxem.Gradient(optimizer), not {algorithm!r:.60}."
+        )
     if not callable(stop) and (stop := str(stop).lower()) not in RULES:
         raise ValueError(f"stop must be one of {RULES} or a function of two states, not {stop!r}.")
     if record is not None and not history:
@@ -246,10 +251,13 @@ def require_enough(model: Model, rows: Any) -> Any:
     """A start needs a row for each component."""
     if not isinstance(model, ComponentModel):
         return rows
-    units = len(jax.eval_shape(model.units, rows).weights)
-    if rows.axis_name is None and units < model.num_components:
+    units = jax.eval_shape(model.units, rows)
+    n, family = len(units.weights), model.family
+    # A few very long rows would take minutes to collapse.
+    regular = family.prior is not None or family.fixed or getattr(family, "min_variance", None) is not None
+    if rows.axis_name is None and (n < model.num_components or (family.min_rows(units.x) > 50 * n and not regular)):
         raise ValueError(
-            f"The data have {units} rows: too few for {model.num_components} components. "
+            f"The data have {n} rows: too few for {model.num_components} components of this family. "
             "Observations go in rows; if they are in columns, transpose the array."
         )
     return rows.replace(valid=rows.valid & (rows.count >= model.active.sum()))

@@ -13,10 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxem.core.control import is_concrete
-from jaxem.core.latent import ComponentModel, RowwiseModel
+from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
-from jaxem.core.rows import Rows, goes_abreast, tile_size
+from jaxem.core.rows import Rows
+from jaxem.core.rowwise import RowwiseModel
 from jaxem.core.shards import join, layout_of, on_shards
+from jaxem.core.tiling import goes_abreast, tile_size
 
 T = TypeVar("T")
 

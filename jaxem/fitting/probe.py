@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.core.assign import softmax
-from jaxem.core.latent import RowwiseModel
 from jaxem.core.pytree import Node, Tree
 from jaxem.core.rows import Rows
+from jaxem.core.rowwise import RowwiseModel
 
 _ROUNDS = 8
 

@@ -1,6 +1,7 @@
 """The default search: varied starts, then repairs of the best fit, on a sample if the data are large."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ from jax import Array, lax
 from jaxem.algorithms.squarem import Squarem
 from jaxem.core.assign import softmax
 from jaxem.core.control import any_lane
-from jaxem.core.latent import ComponentModel, RowwiseModel
+from jaxem.core.latent import ComponentModel
 from jaxem.core.pytree import Node, Tree, select, zeros_like
 from jaxem.core.rows import Rows
+from jaxem.core.rowwise import RowwiseModel
 from jaxem.fitting.driver import Plan, begin, conclude, drive, finish
 from jaxem.fitting.probe import probe
 from jaxem.fitting.repair import Fit, measured_repair, repair
@@ -123,7 +125,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
     return result.replace(runs=state.runs)
 
 
-def _effort(model: ComponentModel, rows: Rows, size: int | None) -> tuple[int, int]:
+def _effort(model: ComponentModel, rows: Rows, size: int | None) -> tuple[int, Any]:
     """How many fresh starts to make, and how many repairs may fail on end. Cheap runs allow more."""
     if model.num_components == 1:
         return 1, 1

@@ -12,8 +12,8 @@ from jaxem.core.chart import Information, Informed, flatten_blocks, score_inform
 from jaxem.core.family import Faults, as_matrix, check_names
 from jaxem.core.gate import Gate, from_mixture
 from jaxem.core.kernel import Stats
-from jaxem.core.latent import positive_integer
 from jaxem.core.linear import LinearParams, features, predictor, shear_of, steadied
+from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Tree, cast, static
 from jaxem.core.values import as_rows, as_value_tree
 from jaxem.models.weights import ConstantGate, WeightParams, checked_logits

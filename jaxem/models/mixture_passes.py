@@ -13,11 +13,13 @@ from jax.scipy.special import xlogy
 from jaxem.core.assign import Assign, arg_max, posterior_assignment, softmax
 from jaxem.core.gate import Gate
 from jaxem.core.kernel import Kernel
-from jaxem.core.latent import RowwiseModel, Terms
+from jaxem.core.latent import Terms
 from jaxem.core.model import Statistics
 from jaxem.core.pytree import Tree, epsilon
-from jaxem.core.rows import Rows, Tile
+from jaxem.core.rows import Rows
+from jaxem.core.rowwise import RowwiseModel
 from jaxem.core.sampling import draw
+from jaxem.core.tiling import Tile
 from jaxem.models import labels
 from jaxem.models.interest import combine, misfit, remoteness, tiled_remoteness
 
@@ -127,12 +129,12 @@ class MixturePasses(RowwiseModel):
         return self._over_joint(params, rows.replace(abreast=False), Rows.sum, total, precise=True)
 
     def _over_joint(
-        self, params: Tree, rows: Rows, over: Callable[..., T], function: Callable[[Array, Tile], T], precise: bool
-    ) -> T:
-        def run(kernels: list[Kernel], fast: bool) -> T:
+        self, params: Tree, rows: Rows, over: Callable[..., Any], function: Callable[[Array, Tile], Any], precise: bool
+    ) -> Tree:
+        def run(kernels: list[Kernel], fast: bool) -> Tree:
             joint = self.joint(params, kernels[0])
 
-            def visit(tile: Tile) -> T:
+            def visit(tile: Tile) -> Tree:
                 base = self.log_base(tile) if fast and precise else None
                 logits = joint(tile, kernels[0].view(tile.x))
                 return function(logits if base is None else logits + base, tile)

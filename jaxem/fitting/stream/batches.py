@@ -11,7 +11,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from jaxem.core.data import Data, num_rows
-from jaxem.core.latent import ComponentModel, RowwiseModel
+from jaxem.core.latent import ComponentModel
+from jaxem.core.rowwise import RowwiseModel
 
 _SLICE = 2**20  # cells of an array that are read at a time
 

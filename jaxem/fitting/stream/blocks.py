@@ -16,6 +16,8 @@ from jaxem.core.entry import first_fault, refuse_too_few
 from jaxem.core.latent import ComponentModel
 from jaxem.core.pytree import Tree, float_type
 from jaxem.core.rows import Rows
+from jaxem.core.rowwise import RowwiseModel
+from jaxem.core.tiling import SHORT, goes_abreast
 from jaxem.fitting.stream.batches import Piece, Reader, cells_in_row, open_pieces, power_of_two, release
 
 
@@ -186,10 +188,12 @@ def _block_size(batch: Data) -> int:
 
 @compiled("dtype")
 def _prepare(model: ComponentModel, data: Data, dtype: Any) -> Rows:
-    return model.prepare(data, dtype)
+    """A block is read once a pass, and the stream may be vast."""
+    narrow = isinstance(model, RowwiseModel) and goes_abreast(model.width(model.observe(data, dtype)))
+    return model.prepare(data, dtype, most=SHORT if narrow else None, once=True)
 
 
 @compiled("dtype")
 def _prepare_trusted(model: ComponentModel, data: Data, dtype: Any) -> Rows:
     """For rows that an earlier pass has checked: the checks drop out of the compiled code."""
-    return model.prepare(data, dtype).replace(valid=jnp.array(True))
+    return _prepare(model, data, dtype).replace(valid=jnp.array(True))

@@ -16,7 +16,8 @@ from jaxem.algorithms.squarem import Squarem
 from jaxem.core.control import compiled, is_concrete
 from jaxem.core.data import Data
 from jaxem.core.entry import refuse_too_few
-from jaxem.core.latent import ComponentModel, positive_integer
+from jaxem.core.latent import ComponentModel
+from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Tree, cast, zeros_like
 from jaxem.fitting.driver import RUNNING, Plan, Run, advance, begin, conclude, finish
 from jaxem.fitting.fit import make_plan, read_start, solve

@@ -40,8 +40,8 @@ class Streamed(Model):
     def active(self) -> Array:
         return self.model.active
 
-    def prepare(self, data: Data, dtype: Any, axis_name: Any = None) -> Any:
-        return self.model.prepare(data, dtype, axis_name)
+    def prepare(self, data: Data, dtype: Any, axis_name: Any = None, *, once: bool = False) -> Any:
+        return self.model.prepare(data, dtype, axis_name, once=once)
 
     def faults(self, data: Data, dtype: Any) -> Faults:
         return self.model.faults(data, dtype)

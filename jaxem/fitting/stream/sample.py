@@ -9,8 +9,9 @@ from jax import Array
 
 from jaxem.core.control import compiled
 from jaxem.core.data import Data
-from jaxem.core.latent import ComponentModel, RowwiseModel
+from jaxem.core.latent import ComponentModel
 from jaxem.core.rows import Rows
+from jaxem.core.rowwise import RowwiseModel
 from jaxem.core.sampling import draw
 from jaxem.fitting.starts import sample_size
 from jaxem.fitting.stream.batches import cells_in_row, lengthen

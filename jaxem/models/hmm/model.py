@@ -13,10 +13,12 @@ from jax import Array, lax
 from jaxem.core.chart import Chart, Patch
 from jaxem.core.data import Data, as_arrays
 from jaxem.core.family import Estimate, Faults, Values, as_floats, check_names
-from jaxem.core.latent import ComponentModel, Terms, Units, positive_integer
+from jaxem.core.latent import ComponentModel, Terms, Units
 from jaxem.core.model import Statistics, Update
+from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Params, Tree, cast, epsilon, float_type
-from jaxem.core.rows import Rows, Tile, across
+from jaxem.core.rows import Rows, across
+from jaxem.core.tiling import Tile
 from jaxem.models.held import checked_components, constrain_components
 from jaxem.models.hmm import sequences, starts
 from jaxem.models.hmm.chain import NAMES, Chain, ChainParams, read_prior, read_table

@@ -10,7 +10,7 @@ from jax.scipy.special import xlogy
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.latent import ComponentModel, Terms
 from jaxem.core.pytree import Node, Tree
-from jaxem.core.rows import Tile, tile_size
+from jaxem.core.tiling import Tile, tile_size
 from jaxem.models.hmm.chain import stack
 from jaxem.models.hmm.layout import Layout
 from jaxem.models.hmm.recursions import IMPOSSIBLE, Smoothed, Trellis, look_back, smooth, smooth_in_logs, viterbi

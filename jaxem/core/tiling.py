@@ -1,0 +1,105 @@
+"""Cutting data into tiles that suit the device."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem.core.data import Data, num_rows
+from jaxem.core.pytree import Node, Tree
+
+_WIDE = 160  # numbers a row
+ABREAST = 16  # XLA gives work to a second core only when more than eight operations are ready at once
+# A product adds a tile's rows one by one, and small terms get lost. That shows only against the precision of vast data.
+SHORT, _VAST = 256, 2**23  # rows in a tile, and in the data
+
+
+class Tile(Node):
+    """Some rows of `Data`, **rows on the last axis** of every leaf, where vector units want them.
+
+    Attributes:
+        weights: (t,). A row of weight 0 holds a copy of a valid row.
+        index: Which tile this is.
+        q: Responsibilities, where the caller gave them.
+    """
+
+    x: Tree
+    weights: Array
+    index: Array
+    labels: Any = None
+    gate: Any = None
+    lengths: Any = None
+    q: Tree = None
+
+
+def tile_size(width: int) -> int:
+    """Rows per tile, when working on a row takes `width` numbers: a tile fits a CPU's cache or fills a GPU."""
+    if jax.default_backend() == "cpu":
+        # Narrow tiles stay in one core's cache. Wide ones are made large enough to be split among cores.
+        return min(max(2**16 // width, 512), 4096) if width < _WIDE else min(max(2**21 // width, 256), 4096)
+    return max(2**26 // width, 256)
+
+
+def goes_abreast(width: int) -> bool:
+    """Whether tiles are too small for XLA to split each among cores."""
+    return jax.default_backend() == "cpu" and width < _WIDE
+
+
+def tile_count(n: int, width: int, turned: bool) -> int:
+    """Into about how many tiles to cut n rows."""
+    if n >= _VAST and goes_abreast(width):
+        return ABREAST * math.ceil(n / SHORT / ABREAST)
+    count = math.ceil(n / tile_size(width))
+    if turned and goes_abreast(width) and count > ABREAST // 2:
+        return ABREAST * math.ceil(count / ABREAST / 3)  # larger tiles repay the hand-over to another core
+    return count
+
+
+def cut(data: Data, stand_in: Data, count: int, turned: bool, aligned: bool) -> Tile:
+    """About `count` equal tiles, filled up with `stand_in` at weight 0."""
+    n = num_rows(data)
+    multiple = 1 if not aligned else 8 if count == 1 else 16
+    size = multiple * math.ceil(n / count / multiple)
+    if not turned and multiple == 16:  # with a size that divides n, the tiles are the user's own array
+        size = next((s for s in range(size, size // 2, -8) if n % s == 0), size)
+        count = math.ceil(n / size)
+    tiled = jax.tree.map(lambda leaf, row: (_turn if turned else chop)(leaf, row, count, size), data, stand_in)
+    return Tile(tiled.x, tiled.weights, jnp.arange(count), tiled.labels, tiled.gate, tiled.lengths)
+
+
+def chop(leaf: Array, filler: Any, count: int, size: int) -> Array:
+    """(count, size, ...)."""
+    if short := count * size - len(leaf):
+        leaf = jnp.concatenate([leaf, jnp.full((short, *leaf.shape[1:]), filler, leaf.dtype)])
+    return leaf.reshape(count, size, *leaf.shape[1:])
+
+
+def _turn(leaf: Array, filler: Any, count: int, size: int) -> Array:
+    """(count, ..., size)."""
+
+    def at_once(leaf: Array, filler: Any, count: int = count) -> Array:
+        return jnp.moveaxis(chop(leaf, filler, count, size), 1, -1)
+
+    if count <= 4 or leaf.size == len(leaf):
+        return at_once(leaf, filler)
+
+    @jax.custom_jvp
+    def by_tiles(leaf: Array, filler: Any) -> Array:
+        """The same in one copy of the data, where XLA would make two."""
+
+        def put(index: Array, tiles: Array) -> Array:
+            tile = rows_last(lax.dynamic_slice_in_dim(leaf, index * size, size))
+            return lax.dynamic_update_index_in_dim(tiles, tile, index, 0)
+
+        whole = min(len(leaf) // size, count - 1)
+        ends = at_once(leaf[whole * size :], filler, count - whole)
+        return lax.fori_loop(0, whole, put, jnp.pad(ends, [(whole, 0)] + [(0, 0)] * leaf.ndim))
+
+    by_tiles.defjvp(lambda primals, tangents: jax.jvp(at_once, primals, tangents))
+    return by_tiles(leaf, filler)
+
+
+def rows_last(leaf: Array) -> Array:
+    return jnp.moveaxis(leaf, 0, -1)
