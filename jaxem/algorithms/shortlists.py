@@ -14,6 +14,7 @@ from jaxem.core.rows import Rows, across
 from jaxem.core.tiling import Tile
 
 GROUPS = 8  # in a tile, each with its own list. A tile's size is always a multiple of 8.
+_AT_ONCE = 8  # tiles in a sparse pass: enough work to share among cores
 
 
 class Shortlists(Node):
@@ -90,7 +91,7 @@ def sparse_pass(model: Any, params: Tree, rows: Rows, about: Tree, lists: Shortl
             groups = jax.tree.map(lambda leaf: leaf.reshape(*leaf.shape[:-1], GROUPS, -1), tile.replace(index=None))
             return jax.vmap(visit, (-2, 0, 0))(groups, index, mass)
 
-        found = lax.map(visit_groups, (rows.tiles, lists.index, lists.mass))
+        found = lax.map(visit_groups, (rows.tiles, lists.index, lists.mass), batch_size=_AT_ONCE)
         (mixing, parts), index = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), (found, lists.index))
         anchor, k = kernels[1], model.k
         whole = jax.eval_shape(lambda t: anchor.sums(anchor.view(t.x), jnp.tile(t.weights, (k, 1))), rows.first)

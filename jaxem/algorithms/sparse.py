@@ -17,9 +17,8 @@ from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Node, Tree, select, static, subtract, zeros_like
 from jaxem.core.tiling import tile_size
 
-_MOST_PASSES = 16  # sparse ones for each full one
+_MOST_PASSES = 32  # sparse ones for each full one
 _SHRINKAGE = 64  # they also end once their gain has shrunk by this factor
-_STRIDE = 1.8  # EM converges near a maximum with any stride under 2 (Salakhutdinov and Roweis, 2003)
 
 
 class _Memory(Node):
@@ -86,8 +85,8 @@ class Sparse(Algorithm):
         def refine(run: _Refinement) -> _Refinement:
             update = model.maximize(start, sparse_pass(model, run.point, tiled, start, lists))
             length = model.squared_length(start, subtract(update.params, run.update.params), update.shares)
-            stride = jnp.where(run.count <= 1, 1, _STRIDE).astype(rows.dtype)
-            point = jax.tree.map(lambda old, new: old + stride * (new - old), run.point, update.params)
+            momentum = jnp.maximum(run.count - 1, 0) / (run.count + 2)  # Nesterov's (1983)
+            point = jax.tree.map(lambda old, new: new + momentum * (new - old), run.update.params, update.params)
             plain, early = (
                 select(run.count == 0, update.params, run.plain),
                 jnp.where(run.count <= 1, length, run.early),
