@@ -18,6 +18,7 @@ SUITES = [
     "derivatives",
     "scale",
     "hmm",
+    "sweep",
 ]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -17,7 +17,7 @@ LONGEST = 4000  # steps
 PICTURE = Path(__file__).parent.parent / "docs" / "algorithms.png"
 SPREADS = {"overlapping": 1.0, "separated": 5.0}  # one shape, so that the two share their compilations
 PLAIN_STEPS = {"overlapping": 800, "separated": 20}
-MANY_COMPONENTS = [(8, "full", 2.5), (32, "diag", 0.9)]  # d, structure, spread
+MANY_COMPONENTS = [(8, "full", 2.5), (4, "diag", 6.0), (32, "diag", 0.9)]  # d, structure, spread
 
 
 class Race:
@@ -100,22 +100,19 @@ def draw(name, race, optimum, plain, paces):
     figure.savefig(PICTURE, dpi=110)
 
 
-def sparse(steps=30):
+def sparse(most=100):
     def measure():
         for d, structure, spread in MANY_COMPONENTS:
             race, algorithm = Race(*problem(ROWS, d, 512, structure, spread=spread)), jaxem.Sparse(16)
-            race.run(jaxem.EM(), 0)
-            results = []
-            dense = seconds(lambda: results.append(race.run(jaxem.EM(), steps)) or results)  # noqa: B023
-            enough = race.steps_to(race.run(algorithm, 6), results[0].log_likelihood - 1)
-            if enough is None:
-                yield f"d = {d}, {structure}", dense, "not reached in 6", None, None
-                continue
-            time = seconds(lambda: race.run(algorithm, enough))  # noqa: B023
-            yield f"d = {d}, {structure}", dense, enough, time, f"{dense / time:.1f}x"
+            plain = race.run(jaxem.EM(), most)
+            goal = plain.log_likelihood - 1
+            steps, enough = race.steps_to(plain, goal), race.steps_to(race.run(algorithm, 8), goal)
+            dense = seconds(lambda: race.run(jaxem.EM(), steps))  # noqa: B023
+            time = enough and seconds(lambda: race.run(algorithm, enough))  # noqa: B023
+            yield f"d = {d}, {structure}", steps, dense, enough, time, time and f"{dense / time:.1f}x"
 
-    title = f"Sparse(16): time to within 1 nat of {steps} steps of EM, {ROWS:,} rows, k = 512 (target: 3x)"
-    table(title, ["mixture", "EM s", "Sparse steps", "Sparse s", "speed-up"], measure())
+    title = f"Sparse(16): time to within 1 nat of {most} steps of EM, {ROWS:,} rows, k = 512 (target: 3x)"
+    table(title, ["mixture", "EM steps", "EM s", "Sparse steps", "Sparse s", "speed-up"], measure())
 
 
 if __name__ == "__main__":

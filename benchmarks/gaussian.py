@@ -51,16 +51,20 @@ def peer_times(x, start):
     part = x[: max(len(x) // 10, 5000)]
     scaled = {name: per_iteration(peer(part, start), 0.02, 1) * len(x) / len(part) for name, peer in peers.items()}
     close = [name for name in peers if scaled[name] < 2 * min(scaled.values())]
-    return scaled | {name: per_iteration(peers[name](x, start)) for name in close}
+    return scaled | {name: per_iteration(peers[name](x, start), repeats=4) for name in close}
 
 
-def by_hand(x, start):
+def by_hand(x, start, wrap):
     (model, first), x = start.for_jaxem(), jnp.asarray(x)
+
+    @wrap
+    def step(params, x):
+        return jaxem.m_step(model, params, x, jaxem.e_step(model, params, x))
 
     def run(iterations):
         params = first
         for _ in range(iterations):
-            params = jaxem.m_step(model, params, x, jaxem.e_step(model, params, x))
+            params = step(params, x)
         return params
 
     return run
@@ -70,12 +74,13 @@ def iterations(dtype, grid):
     rate = product_rate(dtype)
     for shape in grid:
         x, start = problem(*shape, dtype)
-        ours, theirs = per_iteration(with_jaxem(x, start)), peer_times(x, start)
+        ours, theirs = per_iteration(with_jaxem(x, start), repeats=4), peer_times(x, start)
         best = min(theirs.values())
-        hand = best / per_iteration(by_hand(x, start), repeats=1) if dtype == np.float32 else None
+        loops = [by_hand(x, start, wrap) for wrap in (lambda step: step, jax.jit)]
+        hand = [best / per_iteration(loop) if dtype == np.float32 else None for loop in loops]
         peers = [1e3 * theirs[name] if name in theirs else None for name in PEERS]
         share = f"{operations(*shape) / ours / rate:.0%}"
-        yield ["{:,} × {}, {} {}".format(*shape), 1e3 * ours, *peers, best / ours, hand, share]
+        yield ["{:,} × {}, {} {}".format(*shape), 1e3 * ours, *peers, best / ours, *hand, share]
 
 
 def many_datasets(count, n, d, k, steps=30):
@@ -96,10 +101,10 @@ def working_memory(n, d, k):
 
 def main():
     for dtype, grid in ((np.float32, GRID), (np.float64, GRID[0:9:2])):
-        header = ["n × d, k", "jaxem", *PEERS, "ratio", "ratio, by hand", "share of product rate"]
+        header = ["n × d, k", "jaxem", *PEERS, "ratio", "by hand", "by hand, jit", "share of product rate"]
         with jax.enable_x64(dtype == np.float64):
             rows = table(f"One iteration in {np.dtype(dtype)}, ms", header, iterations(dtype, grid))
-        ratios = [row[-3] for row in rows]
+        ratios = [row[-4] for row in rows]
         print(f"\nRatio to the fastest peer: geometric mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}.")
     shapes = [(1000, 200, 2, 3), (300, 1000, 4, 4), (200, 2000, 2, 8)]
     header = ["datasets", "jaxem", "gmmx", "ratio"]
@@ -107,7 +112,7 @@ def main():
     times = subprocess.run([sys.executable, "-c", FIRST_FIT], capture_output=True, check=True).stdout.split()
     table("Default fit of 500 × 4, k = 3, s", ["first call", "second", "another tol"], [list(map(float, times))])
     header = ["n × d, k", "the data", "working memory"]
-    table("Memory of a fit, MB", header, (working_memory(4_000_000, 4, k) for k in (4, 256)))
+    table("Memory of a fit, MB", header, (working_memory(4_000_037, 4, k) for k in (4, 256)))
 
 
 if __name__ == "__main__":

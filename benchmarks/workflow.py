@@ -39,19 +39,14 @@ def structures():
 
 
 def large(n=100_000, d=10, clusters=8, most=20):
-    x = problem(n, d, clusters, "full")[0]
-    cold, chosen = timed_select([jaxem.Mixture(jaxem.Gaussian(), k) for k in range(1, most + 1)], x)
-    scores = []
-    loop = seconds(lambda: scores.extend(GaussianMixture(k, random_state=0).fit(x).bic(x) for k in range(1, most + 1)))
-    yield "scikit-learn, defaults", int(np.argmin(scores)) + 1, f"{min(scores):,.1f}", loop, None, None
-    yield (
-        "jaxem, with compilation",
-        chosen.model.k,
-        f"{chosen.table[chosen.index]['bic']:,.1f}",
-        cold,
-        loop / cold,
-        "≥ 3",
-    )
+    models = [jaxem.Mixture(jaxem.Gaussian(), k) for k in range(1, most + 1)]
+    for name, spread in (("separated", 2.0), ("overlapping", 0.8)):
+        x, scores = problem(n, d, clusters, "full", spread=spread)[0], []
+        cold, chosen = timed_select(models, x)
+        again = seconds(lambda: jaxem.select(models, x, key=KEY))  # noqa: B023
+        loop = seconds(lambda: scores.extend(GaussianMixture(m.k, random_state=0).fit(x).bic(x) for m in models))  # noqa: B023
+        lead = min(scores) - chosen.table[chosen.index]["bic"]
+        yield name, int(np.argmin(scores)) + 1, loop, chosen.model.k, cold, loop / cold, again, loop / again, lead
 
 
 def bootstrap(n=1000, part=200):
@@ -83,7 +78,18 @@ def bootstrap(n=1000, part=200):
 def main():
     warnings.simplefilter("ignore", ConvergenceWarning)
     table("select: 14 structures × k = 1..9 on iris", ["choice", "BIC", "cold, s", "target", "warm, s"], structures())
-    table("select: k = 1..20, full, 100,000 × 10", ["", "k", "BIC", "s", "speed-up", "target"], large())
+    header = [
+        "8 clusters",
+        "scikit-learn's k",
+        "its s",
+        "jaxem's k",
+        "cold, s",
+        "ratio",
+        "warm, s",
+        "ratio",
+        "lead in BIC",
+    ]
+    table("select: k = 1..20, full, 100,000 × 10 (target: 3x, cold)", header, large())
     table(
         "1,000 bootstrap refits of Old Faithful from the fit, to 1e-5 nat a row (scikit-learn scaled from 200)",
         ["steps", "scikit-learn, s", "jaxem, s", "speed-up", "target", "jaxem cold, s"],

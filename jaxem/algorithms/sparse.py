@@ -51,7 +51,7 @@ class _Refinement(Node):
 
 
 class Sparse(Algorithm):
-    """Update q for the plausible components only. A step is one full pass, then up to 16 sparse ones.
+    """Update q for the plausible components only. A step is one full pass, then up to 32 sparse ones.
 
     The rows are sorted by their most probable component, so a group of neighbours finds the same few plausible, and
     a sparse pass multiplies by just those. The rest of q stays as the full pass left it, so the maxima are those of
@@ -104,7 +104,7 @@ class Sparse(Algorithm):
 
         order = lax.sort_key_val(lists.best.reshape(-1)[: rows.size], order)[1]
         new = after_em_steps(model, state, update, rows, count, passes=1 + count * m / model.k)
-        # A stride can overshoot, and a family's own hidden variables lag. If F rose, the plain step takes over.
+        # Momentum can overshoot, and a family's own hidden variables lag. If F rose, the plain step takes over.
         undone = state.replace(params=state.memory.plain, passes=new.passes)
         rose = (update.energy > state.energy + state.noise + update.noise) & ~jnp.any(state.floored > 0)
         return select(rose, undone, new.replace(memory=_Memory(order, run.plain)))

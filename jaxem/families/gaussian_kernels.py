@@ -108,8 +108,10 @@ class ExpandedKernel(LinearKernel):
     def view(self, x: Array) -> Array:
         d = len(x)
         y = (x - self.centre[:, None]) * (1 / self.unit[:, None])
-        if d == 1:
-            return jnp.concatenate([jnp.ones_like(y), y, y * y])
+        # The gather below is quicker, except under `vmap`, and that runs only small problems in batches.
+        if d == 1 or (d <= 4 and x.shape[1] <= 2048 and len(self.shares) <= 16):
+            products = [y * y] if self.whitening.ndim == 2 else [y[i] * y[i:] for i in range(d)]
+            return jnp.concatenate([jnp.ones_like(y[:1]), y, *products])
         if self.whitening.ndim == 2:
             i, j = np.r_[np.zeros(d + 1, int), 1 : d + 1], np.r_[0 : d + 1, 1 : d + 1]
         else:

@@ -23,13 +23,14 @@ from jaxem.core.tiling import goes_abreast, tile_size
 T = TypeVar("T")
 
 
-def split_lanes(model: Model, rows: Any, count: int) -> tuple[int, int]:
-    """`(batches, lanes)` that cover `count` runs."""
+def split_lanes(model: Model, rows: Any, count: int, alike: bool = False) -> tuple[int, int]:
+    """`(batches, lanes)` that cover `count` runs. Runs of `alike` length can go in batches that fill several cores."""
     most = 64
     if isinstance(model, ComponentModel):
         width = model.width(jax.eval_shape(Rows.data, rows))
         on_cpu = jax.default_backend() == "cpu"
-        most = max(1, min(tile_size(width), 2 ** (21 if on_cpu else 27) // width) // rows.size)
+        together = tile_size(width) * (16 if alike and on_cpu and width <= 40 else 1)
+        most = max(1, min(together, 2 ** (21 if on_cpu else 27) // width) // rows.size)
         if on_cpu and most < 8:  # its batched products are slow; a narrow batch loses
             most = 1
     batches = math.ceil(count / most)
@@ -48,12 +49,12 @@ def side_by_side(model: Model, rows: Any) -> Any:
     return rows.replace(abreast=goes_abreast(model.width(jax.eval_shape(Rows.data, rows))))
 
 
-def in_lanes(solve: Callable[..., T], model: Model, rows: Any, *args: Any) -> tuple[T, bool]:
-    """`solve(model, rows, *args)`, which `vmap` will run in batches, and whether it closes over traced values.
+def in_lanes(solve: Callable[..., T], model: Model, rows: Any, start: Any, *args: Any) -> tuple[T, bool]:
+    """`solve(model, rows, start, *args)`, which `vmap` will run in batches, and whether it closes over traced values.
 
     No derivative passes through it.
     """
-    solve, args = jax.jit(solve), lax.stop_gradient((model, rows, *args))
+    solve, args = jax.jit(solve), lax.stop_gradient((model, rows, start, *args))
     closures = not is_concrete(jax.make_jaxpr(solve)(*args).consts)  # a custom rule cannot follow those
     return lax.stop_gradient((solve if closures else _batched(solve))(*args)), closures
 
@@ -93,8 +94,8 @@ def _in_batches(solve: Callable[..., T], lane: Callable[[Any], Any], count: int)
         model, rows, *rest = lane(index)
         return run(model, for_many(rows) if count > 16 else rows, *rest)
 
-    model, rows = jax.eval_shape(lambda: lane(0)[:2])
-    batches, lanes = split_lanes(model, rows, count)
+    model, rows, start = jax.eval_shape(lambda: lane(0)[:3])
+    batches, lanes = split_lanes(model, rows, count, alike=start is not None)
     if lanes == 1:
         return lax.map(lambda index: one(index, _batched(solve)), jnp.arange(count))
     index = jnp.minimum(jnp.arange(batches * lanes), count - 1).reshape(batches, lanes)
