@@ -77,6 +77,7 @@ def functions():
     (small, _), (middle, pace), (large, _) = (problem(*datasets(n)["Gaussian"]) for n in (310, 31_000, 310_000))
 
     def measure(name, function):
+        jax.clear_caches()
         cold = seconds(lambda: function(*middle))
         plain = [1e3 * warm(lambda: function(*arguments)) for arguments in (small, middle, large)]  # noqa: B023
         jitted, mapped = jax.jit(function), jax.jit(jax.vmap(function, (None, None, 0, None)))
@@ -107,6 +108,7 @@ def algorithms():
         def run(steps):
             return jaxem.fit(model, x, key=KEY, init=params, algorithm=algorithm, tol=0, max_steps=steps)
 
+        jax.clear_caches()
         cold, step = seconds(lambda: run(1)), per_iteration(run, 0.1)
         return type(algorithm).__name__, cold, 1e3 * step, step / pace
 

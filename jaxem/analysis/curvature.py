@@ -61,7 +61,7 @@ def curvature_of(
 
     def visit(tile: Tile) -> tuple[Array, Array, Array, Array]:
         weights = tile.weights
-        part = rows.replace(tiles=jax.tree.map(lambda leaf: leaf[None], tile), size=len(weights))
+        part = rows.replace(tiles=jax.tree.map(lambda leaf: leaf[None], tile), size=len(weights), turned=True)
 
         def logits(step: Array) -> Array:
             if isinstance(model, RowwiseModel):
