@@ -64,6 +64,8 @@ def test_an_old_style_key_is_the_same_key():
         (weighted(np.eye(12)[0]), "too few"),
         (weighted(np.ones(5)), "weights must have one entry"),
         (X[:1], "transpose"),
+        (np.tile(X, (20, 1)).T, "transpose"),
+        ("faithful.csv", "Read a file"),
         (X[:0], "empty"),
         (X.reshape(3, 4, 2), "vmap"),
         (X + 1j, "complex"),
@@ -92,6 +94,11 @@ def test_rounding_that_loses_nothing_is_allowed(rng):
         (lambda: jaxem.Mixture(jaxem.Gaussian(), 0), "at least 1"),
         (lambda: jaxem.Mixture(jaxem.Gaussian, 2), r"jaxem.Gaussian\(\)"),
         (lambda: jaxem.Gaussian("diagonal"), "diag"),
+        (lambda: jaxem.Gaussian(3), r"Mixture\(Gaussian\(\), k\)"),
+        (lambda: jaxem.e_step(MODEL, X, params()), r"\(model, params, data\)"),
+        (lambda: jaxem.predict(MODEL, None, X), "result.params"),
+        (lambda: jaxem.sample(jaxem.Mixture(jaxem.Gaussian(), 3), params(), 5, key=KEY), "this model"),
+        (lambda: jaxem.values(jaxem.Mixture(jaxem.Poisson(), 2), params()), "this model"),
         (lambda: jaxem.fit(X, MODEL), "must be a model"),
         (lambda: jaxem.fit(MODEL, X), "key="),
         (lambda: jaxem.fit(MODEL, X, key=0), "jax.random.key"),
@@ -114,3 +121,9 @@ def test_rounding_that_loses_nothing_is_allowed(rng):
 def test_mistakes_say_what_to_do(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+def test_saving_over_a_private_file_keeps_it_private(tmp_path):
+    (path := tmp_path / "fit.npz").touch(0o600)
+    jaxem.save(path, MODEL, params())
+    assert path.stat().st_mode & 0o777 == 0o600

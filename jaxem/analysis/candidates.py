@@ -101,7 +101,7 @@ def _counted(fit: Fitted, count: Any) -> Fitted:
 
 
 def _dropped(fit: Fitted) -> Fitted:
-    status = Status.DROPPED if fit.result.status <= Status.MAX_STEPS else fit.result.status
+    status = Status.DROPPED if fit.result.status == Status.MAX_STEPS else fit.result.status
     return fit.replace(result=fit.result.replace(status=np.int32(status)))
 
 

@@ -73,11 +73,11 @@ def call(function: Callable[..., T], model: Model, params: Tree, data: Any, *arg
     A `local` function sees sharded rows a shard at a time. Each of its results has a row for each of them, or is
     summed by `Rows.sum`.
     """
-    data = read(model, data)
     if isinstance(model, ComponentModel) and (params is not None or local) and not isinstance(params, Params):
         raise ValueError(
             f"The order is (model, params, data), but the second is a {type(params).__name__}. {WHERE_FROM}"
         )
+    data = read(model, data)
     layout = layout_of(data)
     if layout is not None and not local:
         layout = layout._replace(axes=())

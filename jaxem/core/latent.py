@@ -23,7 +23,7 @@ from jaxem.core.tiling import Tile
 
 T = TypeVar("T")
 
-_FEW = 2**14  # cells times components
+_FEW, _FEW_ONCE = 2**14, 2**22  # cells times components
 
 
 class Terms(Node):
@@ -140,6 +140,11 @@ class ComponentModel(Model):
         if jax.eval_shape(self.log_base, rows.first) is None:
             return rows
         return rows.replace(base=rows.sum(lambda tile: jnp.sum(tile.weights * self.log_base(tile))))  # type: ignore[operator]
+
+    def briefly(self, rows: Rows) -> Rows:
+        """The rows for a single pass within a search, where a fast kernel is slow to repay its compilation."""
+        cells = sum(leaf.size for leaf in jax.tree.leaves(rows.tiles.x))
+        return rows.replace(few=rows.few or cells * self.k < _FEW_ONCE)
 
     # Passes.
 

@@ -152,7 +152,13 @@ class CellKernel(Kernel):
         return self.family.split(x)
 
     def log_prob(self, view: tuple[Tree, Array | None]) -> Array:
-        return masked(self.family.cell_log_prob(self._across_rows, view[0]), view[1]).sum(1)
+        def column(parts: tuple[Tree, Tree, Array | None]) -> Array:
+            params, x, seen = parts
+            return masked(self.family.cell_log_prob(params, x), seen)
+
+        # Fused with the sum over the columns, a long formula would not be vectorised.
+        params = jax.tree.map(lambda leaf: leaf.T[:, :, None, None], self.params)
+        return lax.map(column, (params, *jax.tree.map(lambda leaf: leaf[:, None], view))).sum(0)[:, 0]
 
     def sums(self, view: tuple[Tree, Array | None], q: Array) -> Stats:
         x, seen = view

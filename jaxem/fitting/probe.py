@@ -16,7 +16,7 @@ _ROUNDS = 8
 
 
 class Trials(Node):
-    """For each component.
+    """What the trials found for each component.
 
     Attributes:
         gain: (k,) the fall in F if it splits; 0 if a half would be spurious.
@@ -29,6 +29,15 @@ class Trials(Node):
     loss: Array
 
 
+class _Round(Node):
+    """Three sets of k components: the first halves, the second halves and the unions. `falls` are by trial."""
+
+    anchors: Tree
+    q: Array
+    falls: Array
+    floored: Array
+
+
 def probe(model: RowwiseModel, rows: Rows, params: Tree, logits: Array, parted: Array, neighbour: Array) -> Trials:
     """The trials at a fit with these (k, u) logits. `parted` is the (k, u) mask of the units that start a new half."""
     units = model.units(rows)
@@ -39,28 +48,24 @@ def probe(model: RowwiseModel, rows: Rows, params: Tree, logits: Array, parted: 
         update = model.update(anchor, rows.given(q.T))
         return update.params, model.rough_logits(update.params, rows) + jnp.log(jnp.sum(q * shares)), update.floored
 
-    def round_(carry: tuple[Tree, Array, Array, Array], _: None) -> tuple[tuple[Tree, Array, Array, Array], None]:
-        anchors, new_logits, floored = lax.map(lambda pair: refit(*pair), carry[:2])
+    def one_round(state: _Round, _: None) -> tuple[_Round, None]:
+        anchors, new_logits, floored = lax.map(lambda pair: refit(*pair), (state.anchors, state.q))
         odds = jnp.exp(jnp.minimum(new_logits - log_prob, 60))
-        total = jnp.maximum(1 - replaced, 1e-30) + jnp.stack([odds[0] + odds[1], odds[2]])
-        new_q = odds / total[jnp.array([0, 0, 1])]
+        total = jnp.maximum(1 - replaced, 1e-30) + _by_trial(odds)
         # A trial must pay for any weight that it takes from the others.
-        taken = jnp.stack([carry[1][0] + carry[1][1], carry[1][2]]) - replaced
-        return (anchors, new_q, (jnp.log(total) - taken) @ shares, floored), None
+        falls = (jnp.log(total) - (_by_trial(state.q) - replaced)) @ shares
+        return _Round(anchors, odds / total[jnp.array([0, 0, 1])], jnp.nan_to_num(falls), floored), None
 
-    k = len(q)
-    anchors = jax.tree.map(lambda leaf: jnp.stack([leaf] * 3), params)
-    start = (
-        anchors,
-        jnp.stack([q * ~parted, q * parted, replaced[1]]),
-        jnp.zeros((2, k), q.dtype),
-        jnp.zeros((3, k), jnp.int32),
+    anchors, none = jax.tree.map(lambda leaf: jnp.stack([leaf] * 3), params), jnp.zeros((3, len(q)), q.dtype)
+    start = _Round(anchors, jnp.stack([q * ~parted, q * parted, replaced[1]]), none[:2], none.astype(jnp.int32))
+    end = lax.scan(one_round, start, length=_ROUNDS)[0]
+    everywhere = jnp.min(jnp.where(model.active, end.floored[2], end.floored.max()))
+    sound = (jnp.sum(end.q[:2], -1, where=shares > 0) >= model.family.min_rows(units.x)) & (
+        end.floored[:2] <= everywhere
     )
-    _, new_q, falls, floored = lax.scan(round_, start, length=_ROUNDS)[0]
-    sizes = new_q[:2] @ (shares > 0)
-    sound = (sizes >= model.family.min_rows(units.x)) & (
-        floored[:2] <= jnp.min(jnp.where(model.active, floored[2], floored.max()))
-    )
-    return Trials(
-        jnp.where(sound.all(0), jnp.nan_to_num(falls[0]), 0), jnp.log(new_q[:2]) + log_prob, -jnp.nan_to_num(falls[1])
-    )
+    return Trials(jnp.where(sound.all(0), end.falls[0], 0), jnp.log(end.q[:2]) + log_prob, -end.falls[1])
+
+
+def _by_trial(parts: Array) -> Array:
+    """(2, ...) for the splits and the merges, from (3, ...) for the first halves, the second halves and the unions."""
+    return jnp.stack([parts[0] + parts[1], parts[2]])

@@ -63,7 +63,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
     def propose(state: _Search, key: Array) -> Array:
         best, space, noise = state.best, state.space, draw_noise(state.space, k, key)
         kinds = [lambda: fresh_partition(space, model.active, method, state.attempt, noise)]
-        if k > 1 and isinstance(model, RowwiseModel) and _measures(model, state.sample):
+        if k > 1 and isinstance(model, RowwiseModel) and _measures(model, size or rows.size):
             trials = functools.partial(probe, model, state.sample, best.result.params, best.fit.logits)
             kinds.append(lambda: measured_repair(trials, space, best.fit, model.active, state.failures, noise))
         elif k > 1:
@@ -72,16 +72,17 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
 
     def try_one(state: _Search) -> tuple[_Entry, Array]:
         best, sample, own = state.best, state.sample, jax.random.fold_in(key, state.attempt)
-        params = model.from_partition(_briefly(model, sample), propose(state, own), own)
+        params = model.from_partition(model.briefly(sample), propose(state, own), own)
         if size is not None:
             params = select(state.attempt == starts, best.result.params, params)
         margin = 0.02 / sample.count if size is None else 0.5 / sample.count + best.fit.optimism.max() / 8
         comparable = (best.result.flaw == 0) & race.algorithm.monotone & race.algorithm.tight
+        # A run that splits a rare cluster in place of a common one flatters the sample less.
         to_beat = best.score - margin - (best.fit.optimism.sum() - best.fit.optimism.max() / 2)
         run = drive(model, sample, params, own, race, jnp.where(comparable, to_beat, jnp.inf))
 
         result = conclude(model, sample, run)
-        log_likelihood, logits = model.assess(result.params, _briefly(model, sample))
+        log_likelihood, logits = model.assess(result.params, model.briefly(sample))
         result, energy = finish(model, sample, result, log_likelihood)
         flaw = flaws(model, model.units(sample), logits, run.state.floored)
         optimism = jnp.zeros(k, rows.dtype) if size is None else _optimism(model, result.params, state.space, logits)
@@ -91,7 +92,8 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
 
     def resample(state: _Search) -> _Search:
         """Draw a sample that favours what the best fit explains badly. The next run scores that fit on it."""
-        sample = model.subsample(state.best.result.params, rows, size or 0, jax.random.fold_in(key, most))
+        params, own = state.best.result.params, jax.random.fold_in(key, most)
+        sample = model.subsample(params, model.briefly(rows), size or 0, own)
         return state.replace(best=_forget(state.best), sample=sample, space=Space.of(model, model.units(sample)))
 
     def step(state: _Search) -> _Search:
@@ -121,7 +123,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
     result = state.best.result
     if size is not None:
         final = conclude(model, rows, drive(model, rows, model.loosen(result.params), key, plan))
-        result = finish(model, rows, final.replace(flaw=jnp.maximum(final.flaw, result.flaw)))[0]
+        result = finish(model, model.briefly(rows), final.replace(flaw=jnp.maximum(final.flaw, result.flaw)))[0]
     return result.replace(runs=state.runs)
 
 
@@ -135,20 +137,14 @@ def _effort(model: ComponentModel, rows: Rows, size: int | None) -> tuple[int, A
         runs = min(max(len(jax.eval_shape(model.units, rows).weights) // (3 * size), 8), 30)
     k = model.num_components
     # Among many components every start has faults, so repairs pay better.
-    if _measures(model, rows):
+    if _measures(model, size or rows.size):
         return 2, 10
-    return (runs // 2 if k < 16 else 2), runs // 2 + k // 2
+    return (runs // 2 if k < 16 else 2), runs // 2 + min(k // 2, 12)
 
 
-def _measures(model: ComponentModel, rows: Rows) -> bool:
-    """Whether repairs go by trials. Those take time to compile, and need a cheap M-step and rows enough to trust."""
-    return isinstance(model, RowwiseModel) and model.exact and model.k >= 8 and rows.size >= 2000
-
-
-def _briefly(model: ComponentModel, sample: Rows) -> Rows:
-    """The sample for the single passes around a run, where a fast kernel is slower to repay its compilation."""
-    cells = sum(leaf.size for leaf in jax.tree.leaves(sample.tiles.x))
-    return sample.replace(few=sample.few or cells * model.k < 2**22)
+def _measures(model: ComponentModel, units: int) -> bool:
+    """Whether repairs go by trials, which need a cheap M-step, rows enough to trust, and a dozen (k, u) arrays."""
+    return isinstance(model, RowwiseModel) and model.exact and model.k >= 8 and 2000 <= units <= 2**24 // model.k
 
 
 def _optimism(model: ComponentModel, params: Tree, space: Space, logits: Array) -> Array:

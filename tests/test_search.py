@@ -1,0 +1,38 @@
+"""The search among many components, and selection on large data."""
+
+import jax
+import numpy as np
+import pytest
+from sklearn.metrics import adjusted_rand_score
+from sklearn.mixture import GaussianMixture
+
+import jaxem
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_many_clusters_of_uneven_sizes_are_all_found(seed):
+    rng = np.random.default_rng(seed)
+    centres = 7.0 * np.array([(i, j) for i in range(4) for j in range(3)])
+    z = np.repeat(np.arange(12), rng.permutation([900, 500, 200, 100, 60, 50, 40, 30, 30, 30, 30, 30]))
+    x, model = centres[z] + rng.normal(size=(2000, 2)), jaxem.Mixture(jaxem.Gaussian("spherical"), 12)
+    result = jaxem.fit(model, x, key=jax.random.key(seed))
+    truth = GaussianMixture(12, covariance_type="spherical", means_init=centres, init_params="random", tol=1e-8)
+    truth.set_params(precisions_init=np.ones(12), weights_init=np.bincount(z) / 2000)
+    assert result.log_likelihood > 2000 * truth.fit(x).score(x) - 0.1
+    assert adjusted_rand_score(z, jaxem.predict(model, result.params, x)) > 0.99
+
+
+def test_select_finishes_only_the_models_that_may_win(rng, key):
+    x = rng.normal(size=21_000) + np.repeat([0, 4, 9], 7000)
+    chosen = jaxem.select([jaxem.Mixture(jaxem.Gaussian(), k) for k in (2, 3, 7)], x, key=key)
+    exact = GaussianMixture(3, tol=1e-9, random_state=0).fit(x[:, None]).bic(x[:, None])
+    assert chosen.model.k == 3 and chosen.table[1]["bic"] == pytest.approx(exact, abs=0.1)
+    assert [row["status"] for row in chosen.table] == ["CONVERGED", "CONVERGED", "DROPPED"]
+
+
+def test_groups_that_the_sample_misses_keep_all_their_components(rng, key):
+    groups, z = rng.integers(600, size=12_000), rng.integers(2, size=12_000)
+    model = jaxem.Mixture(jaxem.Gaussian("diag"), 2, gate=jaxem.GroupGate(600))
+    params = jaxem.fit(model, jaxem.Data(rng.normal(12 * z), gate=groups), key=key).params
+    shares = np.bincount(groups, z) / np.bincount(groups)
+    np.testing.assert_allclose(params.gate.weights[:, params.components.mean.argmax()], shares, atol=1e-3)

@@ -1,0 +1,69 @@
+"""Data that fill many tiles, in numbers of rows that no tile size divides."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.stats import norm
+
+import jaxem
+
+MODEL = jaxem.Mixture(jaxem.Gaussian("diag"), 2)
+MEANS = np.array([[0.0, 1.0], [9.0, 3.0]])
+START = MODEL.params(weights=[0.5, 0.5], components={"mean": MEANS, "covariance": np.eye(2)})
+N = 100_003
+
+
+def rows(n):
+    rng = np.random.default_rng(0)
+    return (MEANS[(rng.random(n) < 0.1).astype(int)] + rng.normal(size=(n, 2))).astype(np.float32)
+
+
+def exact_step(x):
+    x = x.astype(float)
+    joint = np.stack([norm.pdf(x, mean).prod(1) for mean in MEANS], 1)
+    q = joint / joint.sum(1, keepdims=True)
+    mean = q.T @ x / q.sum(0)[:, None]
+    return q, mean, q.T @ x**2 / q.sum(0)[:, None] - mean**2
+
+
+def one_step(x):
+    return jaxem.fit(MODEL, x, init=START, algorithm=jaxem.EM(), tol=0, max_steps=1)
+
+
+def test_a_fit_and_the_single_steps_see_every_row_once():
+    q, mean, variance = exact_step(x := rows(N))
+    assert_allclose(jaxem.e_step(MODEL, START, x), q, atol=1e-4)
+    for params in (one_step(x).params, jaxem.m_step(MODEL, START, x, q)):
+        assert_allclose(params.components.mean, mean, atol=1e-5)
+        assert_allclose(params.components.variance, variance, rtol=2e-4)
+
+
+def test_the_gradient_reaches_every_row():
+    def mean(x):
+        return jaxem.fit(jaxem.Mixture(MODEL.family, 1), x, init=first).params.components.mean[0, 1]
+
+    first = jax.tree.map(lambda leaf: leaf[:1], START)
+    assert_allclose(N * jax.grad(mean)(rows(N)), np.tile([0, 1], (N, 1)), atol=1e-3)
+
+
+@pytest.mark.parametrize("row", [0, 50_000, N - 1])
+@pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN"), (-np.inf, "infinity"), (-1e30, "a value too large")])
+def test_one_bad_cell_among_many_is_found(row, value, cause):
+    x = rows(N)
+    x[row, 1] = value
+    with pytest.raises(ValueError, match=f"Row {row} holds {cause}"):
+        jaxem.e_step(MODEL, START, x)
+
+
+def test_a_fit_holds_one_copy_of_the_data():
+    model = jaxem.Mixture(jaxem.Gaussian("diag"), 64)
+    start = model.params(weights=np.ones(64), components={"mean": np.zeros((64, 16)), "covariance": np.eye(16)})
+    x = jax.ShapeDtypeStruct((4_000_037, 16), "float32")
+    fit = jax.jit(lambda x: jaxem.fit(model, x, init=start, algorithm=jaxem.EM())).lower(x).compile()
+    assert fit.memory_analysis().temp_size_in_bytes < 1.3 * 4 * x.size
+
+
+def test_vast_sums_keep_their_digits():
+    piece = rows(2**17)
+    assert_allclose(one_step(np.tile(piece, (64, 1))).params.components.variance, exact_step(piece)[2], rtol=1e-5)
