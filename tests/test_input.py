@@ -85,6 +85,8 @@ def test_bad_data_name_their_cause(data, message):
 def test_rounding_that_loses_nothing_is_allowed(rng):
     jittered = np.column_stack([rng.dirichlet(np.ones(20), 5000).sum(1), rng.normal(1e4, 1, 5000)])
     assert np.isfinite(jaxem.log_prob(MODEL, params(), jittered)).all()
+    near_one = 1 - 1e-9 * rng.random(5000)
+    assert jaxem.statistics(MODEL, params(), jaxem.Data(jittered, near_one)).weight == pytest.approx(5000)
 
 
 @pytest.mark.parametrize(

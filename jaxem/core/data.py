@@ -10,6 +10,8 @@ import numpy as np
 from jaxem.core.pytree import Node, Tree
 from jaxem.core.rounding import check_rounding
 
+_FACTORS = ("q", "weights", "labels")  # they only multiply, so rounding cannot destroy them
+
 
 class Data(Node):
     """Observations `x`, one a row, and what else is known of each row.
@@ -84,7 +86,7 @@ def _as_numbers(leaf: Any, name: str) -> np.ndarray:
         return array
     if array.dtype.kind in "iu" and max(int(array.max()), -int(array.min())) > 2**24:
         array = array.astype(float)  # JAX would wrap what does not fit in int32
-    return check_rounding(array, name) if array.dtype == np.float64 else array
+    return check_rounding(array, name) if array.dtype == np.float64 and name not in _FACTORS else array
 
 
 def pad(datasets: Sequence[Any]) -> Data:
