@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 def e_step(model: Model, params: Tree, data: Any) -> Tree:
     """The q that minimises the free energy: the posterior of each row's hidden variable, (n, k) for a mixture."""
-    return call(_posterior, model, params, data, local=True)
+    return call(_posterior, model, params, data, local=True, each=True)
 
 
 def m_step(model: Model, params: Tree, data: Any, q: Tree) -> Tree:
@@ -70,12 +70,12 @@ def maximize(model: ComponentModel, about: Tree, stats: Statistics) -> Tree:
 
 def log_prob(model: ComponentModel, params: Tree, data: Any) -> Array:
     """(n,) log-likelihood of each row, unweighted."""
-    return call(_log_prob, require_components(model, "log_prob"), params, data, local=True)
+    return call(_log_prob, require_components(model, "log_prob"), params, data, local=True, each=True)
 
 
 def predict(model: ComponentModel, params: Tree, data: Any) -> Array:
     """(n,) the most probable component of each row."""
-    return call(_predict, require_components(model, "predict"), params, data, local=True)
+    return call(_predict, require_components(model, "predict"), params, data, local=True, each=True)
 
 
 def sample(model: ComponentModel, params: Tree, n: int, *, key: Array, given: Any = None) -> tuple[Tree, Array]:

@@ -40,6 +40,12 @@ def test_every_form_of_a_table_gives_the_same_numbers(form):
     assert_allclose(jaxem.log_prob(MODEL, params(), form(X)), norm.logpdf(X).sum(1), rtol=1e-6)
 
 
+def test_a_row_of_weight_zero_gets_its_own_answer():
+    apart, held_out = params(mean=[[0, 0], [5, 5]]), weighted(np.arange(12) % 2)
+    for function in (jaxem.e_step, jaxem.log_prob, jaxem.predict):
+        assert_allclose(function(MODEL, apart, held_out), function(MODEL, apart, X), rtol=1e-6)
+
+
 def test_integers_beyond_int32_do_not_wrap():
     wide = params(covariance=1e20 * np.eye(2))
     assert_allclose(jaxem.log_prob(MODEL, wide, X.astype(int) * 10**10), norm(0, 1e10).logpdf(X * 1e10).sum(1), 1e-6)

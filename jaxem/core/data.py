@@ -40,6 +40,12 @@ def as_data(data: Any) -> Data:
     return data if isinstance(data, Data) else Data(data)
 
 
+def as_array_data(data: Any) -> Data:
+    """`as_data`, with arrays in every field."""
+    data = as_data(data)
+    return data.replace(**{name: as_arrays(field, name) for name, field in vars(data).items() if field is not None})
+
+
 def as_arrays(tree: Tree, name: str = "x") -> Tree:
     """Lists and frames become arrays; tuples and dicts keep their structure."""
     return jax.tree.map(lambda leaf: _as_array(leaf, name), tree, is_leaf=lambda leaf: isinstance(leaf, list))
@@ -96,7 +102,7 @@ def pad(datasets: Sequence[Any]) -> Data:
     Array([[1., 1., 1.],
            [1., 0., 0.]], dtype=float32)
     """
-    parts = [as_arrays(as_data(dataset)) for dataset in datasets]
+    parts = [as_array_data(dataset) for dataset in datasets]
     if not parts:
         raise ValueError("pad needs at least one dataset, but the list is empty.")
     sizes = [num_rows(part) for part in parts]

@@ -67,11 +67,19 @@ def _observe(model: ComponentModel, data: Data) -> Data:
     return model.observe(jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), data), float_type(data.x))
 
 
-def call(function: Callable[..., T], model: Model, params: Tree, data: Any, *args: Any, local: bool = False) -> T:
+def call(
+    function: Callable[..., T],
+    model: Model,
+    params: Tree,
+    data: Any,
+    *args: Any,
+    local: bool = False,
+    each: bool = False,
+) -> T:
     """`function(model, params, rows, *args)`, compiled. Concrete data that are bad raise `ValueError`.
 
     A `local` function sees sharded rows a shard at a time. Each of its results has a row for each of them, or is
-    summed by `Rows.sum`.
+    summed by `Rows.sum`. One that answers for `each` row, whatever its weight, also sees the sound rows of weight 0.
     """
     if isinstance(model, ComponentModel) and (params is not None or local) and not isinstance(params, Params):
         raise ValueError(
@@ -81,21 +89,30 @@ def call(function: Callable[..., T], model: Model, params: Tree, data: Any, *arg
     layout = layout_of(data)
     if layout is not None and not local:
         layout = layout._replace(axes=())
-    result, valid = _call(function, layout, model, params, data, *args)
+    result, valid = _call(function, layout, each, model, params, data, *args)
     if is_concrete(valid) and not valid:
         explain(model, data)
     return result
 
 
-@compiled("function", "layout")
+@compiled("function", "layout", "each")
 def _call(
-    function: Callable[..., T], layout: Layout | None, model: Model, params: Tree, data: Data, *args: Any
+    function: Callable[..., T], layout: Layout | None, each: bool, model: Model, params: Tree, data: Data, *args: Any
 ) -> tuple[T, Array]:
     def run(model: Model, data: Data, params: Tree, args: tuple[Any, ...], axis_name: Any) -> tuple[T, Array]:
+        if each and data.weights is not None and isinstance(model, ComponentModel):
+            data = _with_sound_rows(model, data, float_type(params, data.x))
         params, rows = enter(model, params, data, axis_name, once=params is not None)
         return function(model, params, rows, *args), rows.valid
 
     return over_rows(run, layout, model, data, params, args)
+
+
+def _with_sound_rows(model: ComponentModel, data: Data, dtype: Any) -> Data:
+    seen = model.observe(data, dtype)
+    num_rows(seen)  # checks that the fields agree
+    faulty = jnp.stack(list(model.row_faults(seen).values())).any(0)
+    return data.replace(weights=jnp.where((data.weights == 0) & ~faulty.reshape(data.weights.shape), 1, data.weights))
 
 
 def first_fault(model: Model, data: Data) -> tuple[int, str, str] | None:

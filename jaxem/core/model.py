@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.core.data import Data, as_arrays, as_data
+from jaxem.core.data import Data, as_array_data
 from jaxem.core.family import Faults
 from jaxem.core.pytree import Node, Tree
 
@@ -67,8 +67,7 @@ class Model(Node, abc.ABC):
 
     def read(self, data: Any) -> Data:
         """Whatever the user passed, as `Data` of arrays. Runs outside `jit`."""
-        data = as_data(data)
-        return data.replace(**{name: as_arrays(field, name) for name, field in vars(data).items() if field is not None})
+        return as_array_data(data)
 
     @abc.abstractmethod
     def prepare(self, data: Data, dtype: Any, axis_name: Any = None, *, once: bool = False) -> Any:
