@@ -37,7 +37,7 @@ for tol in (None, None, 1e-3):
 def product_rate(dtype):
     """The machine's matrix-product rate, in floating-point operations a second."""
     a = jnp.ones((2048, 2048), dtype)
-    return 2 * 2048**3 / warm(lambda: jnp.matmul(a, a, precision="highest"))
+    return 2 * 2048**3 / warm(lambda: jnp.matmul(a, a, precision="highest"), 30)
 
 
 def operations(n, d, k, structure):

@@ -66,13 +66,13 @@ def speeds(path, n):
     for structure in ("full", "diag"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             tenth = pool.submit(streamed, path, n // 10, structure, 3).result()[0]
-            whole, memory = pool.submit(streamed, path, n, structure, 1).result()
-        (model, start), x = problem(structure), jnp.asarray(from_disk(path, min(n, 4 * PIECE)))
+            whole, memory = pool.submit(streamed, path, n, structure, 3).result()
+        (model, start), x = problem(structure), jnp.asarray(from_disk(path, min(n, 10 * PIECE)))
 
         def run(steps, model=model, start=start, x=x):
             return jaxem.fit(model, x, init=start, algorithm=jaxem.EM(), tol=0, max_steps=steps)
 
-        held = len(x) / per_iteration(run, budget=1, repeats=1)
+        held = len(x) / per_iteration(run, budget=1, repeats=2)
         yield structure, memory, n / whole / 1e6, held / 1e6, f"{n / whole / held:.0%}", whole / tenth
 
 
@@ -103,7 +103,7 @@ def main():
                 "Covariance",
                 "Peak GB (target ≤ 1.5)",
                 "Streamed, million rows/s",
-                "In memory, on 4 million rows",
+                "In memory, on 10 million rows",
                 "Share (target ≥ 70%)",
                 "Time for ten times the rows (target ≤ 11)",
             ],

@@ -24,10 +24,10 @@ def test_many_clusters_of_uneven_sizes_are_all_found(seed):
 
 def test_select_finishes_only_the_models_that_may_win(rng, key):
     x = rng.normal(size=21_000) + np.repeat([0, 4, 9], 7000)
-    chosen = jaxem.select([jaxem.Mixture(jaxem.Gaussian(), k) for k in (2, 3, 7)], x, key=key)
+    chosen = jaxem.select([jaxem.Mixture(jaxem.Gaussian(), k) for k in (2, 3, 4, 7)], x, key=key)
     exact = GaussianMixture(3, tol=1e-9, random_state=0).fit(x[:, None]).bic(x[:, None])
     assert chosen.model.k == 3 and chosen.table[1]["bic"] == pytest.approx(exact, abs=0.1)
-    assert [row["status"] for row in chosen.table] == ["CONVERGED", "CONVERGED", "DROPPED"]
+    assert [row["status"] for row in chosen.table] == ["CONVERGED"] * 3 + ["DROPPED"]
 
 
 def test_groups_that_the_sample_misses_keep_all_their_components(rng, key):

@@ -109,18 +109,19 @@ def _contenders(models: list[ComponentModel], fits: dict[int, Fitted], criterion
     """The models that a full fit might bring into the lead.
 
     Finishing a fit gains about a nat for each parameter of one component, and could clear all the doubt that ICL
-    counts. A model may also have missed a cluster that a larger one found, so the next smaller gets its chance too.
+    counts. Haste may also have missed a cluster, so the leader's neighbours in k get their chance too.
     """
     values = {index: np.nan_to_num(getattr(fit.scores, criterion), nan=np.inf) for index, fit in fits.items()}
     leader = min(fits, key=lambda index: (int(fits[index].result.flaw), values[index]))
     kin = [index for index in fits if _kind(models[index].replace(k=0)) == _kind(models[leader].replace(k=0))]
-    smaller = sorted((index for index in kin if models[index].k < models[leader].k), key=lambda index: models[index].k)
+    kin.sort(key=lambda index: models[index].k)
+    near = kin[max(kin.index(leader) - 1, 0) : kin.index(leader) + 2]
 
     def at_best(index: int) -> float:
         scores = fits[index].scores
         return getattr(scores.replace(doubt=0), criterion) - 10 - 4 * scores.num_params / models[index].k
 
-    return {leader, *smaller[-1:], *(index for index in fits if at_best(index) <= values[leader])}
+    return {*near, *(index for index in fits if at_best(index) <= values[leader])}
 
 
 def _group(

@@ -52,7 +52,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
     k, size = model.num_components, sample_size(model, rows)
     starts, patience = _effort(model, rows, size)
     most = starts + (_MOST_REPAIRS + k if k > 1 else 0)
-    race = plan
+    measures, race = _measures(model, size or rows.size), plan
     if size is not None:
         race = plan.replace(algorithm=Squarem(), tol=0.3 / size, max_steps=30, stop="gain")
         if plan.hasty is not None:
@@ -63,7 +63,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
     def propose(state: _Search, key: Array) -> Array:
         best, space, noise = state.best, state.space, draw_noise(state.space, k, key)
         kinds = [lambda: fresh_partition(space, model.active, method, state.attempt, noise)]
-        if k > 1 and isinstance(model, RowwiseModel) and _measures(model, size or rows.size):
+        if measures and isinstance(model, RowwiseModel):
             trials = functools.partial(probe, model, state.sample, best.result.params, best.fit.logits)
             kinds.append(lambda: measured_repair(trials, space, best.fit, model.active, state.failures, noise))
         elif k > 1:
@@ -103,11 +103,15 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
         tie = new.result.flaw == old.result.flaw
         wins = (new.result.flaw < old.result.flaw) | (tie & (new.score < old.score - margin))
         entry = Runs(new.result.log_likelihood, new.result.status)
+        setback: Any = 1
+        if measures:  # if even the best move loses much, only a cluster too large to overlook could pay for it
+            much = 100 + 5 * model.num_params(old.result.params) / model.k
+            setback = jnp.where((new.score - old.score) * state.sample.count > much, 4, 1).astype(jnp.int32)
         return state.replace(
             best=select(wins, new, old),
             runs=jax.tree.map(lambda log, value: log.at[state.attempt].set(value), state.runs, entry),
             attempt=state.attempt + 1,
-            failures=jnp.where(wins | (state.attempt < starts), 0, state.failures + 1),
+            failures=jnp.where(wins | (state.attempt < starts), 0, state.failures + setback),
         )
 
     def goes_on(state: _Search) -> Array:
