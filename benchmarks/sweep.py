@@ -1,4 +1,7 @@
-"""Every public function, family and algorithm, held against one fused pass over the same data."""
+"""Every public function, family and algorithm, held against one fused pass over the same data.
+
+Name a part to run just that: `functions`, `algorithms`, or `families` and then any of their names.
+"""
 
 import sys
 import warnings
@@ -98,7 +101,8 @@ def families():
         return name, 1e3 * pace, *(1e3 * time for time in steps), *fits
 
     header = ["family", "iteration, ms", "e_step", "m_step", "init", "default fit, cold, s", "warm"]
-    table(f"61,000 × {D}, k = {K}", header, (measure(name, *case) for name, case in datasets(61_000).items()))
+    cases = {name: case for name, case in datasets(61_000).items() if name in sys.argv[2:] or not sys.argv[2:]}
+    table(f"61,000 × {D}, k = {K}", header, (measure(name, *case) for name, case in cases.items()))
 
 
 def algorithms():

@@ -71,7 +71,7 @@ def bootstrap(n=1000, part=200):
         def ours(options=options):
             return jaxem.bootstrap(model, params, x, n, key=KEY, **options)
 
-        theirs, cold, again = warm(lambda: loop(1e-5), 1) * n / part, seconds(ours), warm(ours)
+        theirs, cold, again = warm(lambda: loop(1e-5), 1) * n / part, seconds(ours), warm(ours, 20)
         yield name, theirs, again, theirs / again, "≥ 50", cold
 
 

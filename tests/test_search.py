@@ -12,12 +12,12 @@ import jaxem
 @pytest.mark.parametrize("seed", range(2))
 def test_many_clusters_of_uneven_sizes_are_all_found(seed):
     rng = np.random.default_rng(seed)
-    centres = 7.0 * np.array([(i, j) for i in range(4) for j in range(3)])
-    z = np.repeat(np.arange(12), rng.permutation([900, 500, 200, 100, 60, 50, 40, 30, 30, 30, 30, 30]))
-    x, model = centres[z] + rng.normal(size=(2000, 2)), jaxem.Mixture(jaxem.Gaussian("spherical"), 12)
+    centres = 7.0 * np.array([(i, j) for i in range(4) for j in range(4)])
+    z = np.repeat(np.arange(16), rng.permutation([780, 500, 200, 100, 60, 50, 40] + 9 * [30]))
+    x, model = centres[z] + rng.normal(size=(2000, 2)), jaxem.Mixture(jaxem.Gaussian("spherical"), 16)
     result = jaxem.fit(model, x, key=jax.random.key(seed))
-    truth = GaussianMixture(12, covariance_type="spherical", means_init=centres, init_params="random", tol=1e-8)
-    truth.set_params(precisions_init=np.ones(12), weights_init=np.bincount(z) / 2000)
+    truth = GaussianMixture(16, covariance_type="spherical", means_init=centres, init_params="random", tol=1e-8)
+    truth.set_params(precisions_init=np.ones(16), weights_init=np.bincount(z) / 2000)
     assert result.log_likelihood > 2000 * truth.fit(x).score(x) - 0.1
     assert adjusted_rand_score(z, jaxem.predict(model, result.params, x)) > 0.99
 

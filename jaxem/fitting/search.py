@@ -148,7 +148,7 @@ def _effort(model: ComponentModel, rows: Rows, size: int | None) -> tuple[int, A
 
 def _measures(model: ComponentModel, units: int) -> bool:
     """Whether repairs go by trials, which need a cheap M-step, rows enough to trust, and a dozen (k, u) arrays."""
-    return isinstance(model, RowwiseModel) and model.exact and model.k >= 8 and 2000 <= units <= 2**24 // model.k
+    return isinstance(model, RowwiseModel) and model.exact and model.k >= 16 and 2000 <= units <= 2**24 // model.k
 
 
 def _optimism(model: ComponentModel, params: Tree, space: Space, logits: Array) -> Array:
