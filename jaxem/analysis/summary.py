@@ -83,7 +83,9 @@ def mean_posterior(model: ComponentModel, q: Tree, weights: Array) -> Array:
 
 
 def _total(columns: Array, weights: Array) -> Array:
-    return jnp.sum(weights[:, None] * columns, 0)  # a matrix product adds in order, and loses digits over many rows
+    """The weighted sum in two rounds: one long sum adds in order, and loses digits over many rows."""
+    terms = jnp.pad(weights[:, None] * columns, ((0, -len(weights) % 1024), (0, 0)))
+    return jax.lax.optimization_barrier(terms.reshape(-1, 1024, terms.shape[1]).sum(1)).sum(0)
 
 
 def _describe(model: ComponentModel, params: Tree, rows: Rows) -> tuple[Values, Scores, Array, Array, Array]:
