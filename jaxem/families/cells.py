@@ -158,6 +158,7 @@ class CellKernel(Kernel):
 
         # Fused with the sum over the columns, a long formula would not be vectorised.
         params = jax.tree.map(lambda leaf: leaf.T[:, :, None, None], self.params)
+        column = jax.checkpoint(column, prevent_cse=False)
         return lax.map(column, (params, *jax.tree.map(lambda leaf: leaf[:, None], view))).sum(0)[:, 0]
 
     def sums(self, view: tuple[Tree, Array | None], q: Array) -> Stats:
