@@ -112,7 +112,9 @@ def _with_sound_rows(model: ComponentModel, data: Data, dtype: Any) -> Data:
     seen = model.observe(data, dtype)
     num_rows(seen)  # checks that the fields agree
     faulty = jnp.stack(list(model.row_faults(seen).values())).any(0)
-    return data.replace(weights=jnp.where((data.weights == 0) & ~faulty.reshape(data.weights.shape), 1, data.weights))
+    if faulty.shape != data.weights.shape:  # the weights mark the padded steps of one sequence
+        return data
+    return data.replace(weights=jnp.where((data.weights == 0) & ~faulty, 1, data.weights))
 
 
 def first_fault(model: Model, data: Data) -> tuple[int, str, str] | None:
