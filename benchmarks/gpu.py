@@ -110,7 +110,8 @@ def main():
     header = ["n × d, k", "jaxem", *RIVALS, "Ratio (H100 target ≥ 3)", "Share of the limit"]
     table("One iteration, ms", header, iterations(grid, 0.5 if shrink == 1 else 0.05, *rates))
     header = ["n × d, k", "jaxem (H100 target ≤ 25)", "Share of the limit"]
-    table("One spherical iteration, ms", header, spherical(max(1_000_000 // shrink, 8192), 128, 1024, *rates))
+    large = max(1_000_000 // shrink, 8192), 128, max(1024 // shrink, 32)
+    table("One spherical iteration, ms", header, spherical(*large, *rates))
     header = ["Datasets", "jaxem", "gmmx", "Ratio (H100 target ≥ 3)"]
     table("30 iterations under vmap, ms", header, [many_datasets(max(10_000 // shrink, 2), 1000, 4, 4)])
 
