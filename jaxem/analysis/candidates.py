@@ -20,12 +20,12 @@ from jax import Array
 from jaxem.analysis.arguments import FitOptions
 from jaxem.analysis.criteria import Scores, complete_score
 from jaxem.analysis.structures import AnyStructure, kinship
-from jaxem.core.control import compiled
+from jaxem.core.control import QUICK_CODE, compiled
 from jaxem.core.data import Data, num_rows
 from jaxem.core.entry import enter, explain
 from jaxem.core.latent import ComponentModel
 from jaxem.core.pytree import Node, Tree
-from jaxem.fitting.fit import fit_to_plan, make_plan
+from jaxem.fitting.fit import fit_to_plan, make_plan, wants_quick_code
 from jaxem.fitting.progress import require_tqdm
 from jaxem.fitting.result import Result, Status
 from jaxem.models.gates import CustomGate
@@ -219,7 +219,8 @@ def _compile_ahead(
                         for candidate in group:
                             report(candidate.index, error)
                 else:
-                    started[pool.submit(lowered.compile)] = group
+                    quick = wants_quick_code(group[0].stand_in, group[0].data)
+                    started[pool.submit(lowered.compile, QUICK_CODE if quick else None)] = group
             for future in wait(started, return_when=FIRST_COMPLETED).done:
                 yield started.pop(future), future.result()
 

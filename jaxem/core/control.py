@@ -13,6 +13,8 @@ from jaxem.core.pytree import select
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
+# For tiny data: XLA's older code generator, which left with JAX 0.10, takes 40% less time and makes slower code.
+QUICK_CODE = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 
 _MAPS = Path("/proc/self/maps")
 _most_maps = 45_000
@@ -35,8 +37,11 @@ def _make_room() -> None:
         _most_maps = max(_most_maps, _count_maps() + 5000)  # the rest are not ours, so do not clear at every call
 
 
-def compiled(*static: str) -> Callable[[F], F]:
-    """`jax.jit` with these static arguments, and with full products: GPUs and TPUs round them by default."""
+def compiled(*static: str, options: dict[str, Any] | None = None) -> Callable[[F], F]:
+    """`jax.jit` with these static arguments, and with full products: GPUs and TPUs round them by default.
+
+    A function with compiler `options` can be called only where `runs_now` holds.
+    """
 
     def decorate(function: F) -> F:
         @functools.wraps(function)
@@ -45,7 +50,7 @@ def compiled(*static: str) -> Callable[[F], F]:
             with jax.default_matmul_precision("highest"):
                 return function(*args, **kwargs)
 
-        _jitted.append(jax.jit(precise, static_argnames=static))
+        _jitted.append(jax.jit(precise, static_argnames=static, compiler_options=options))
         return _jitted[-1]
 
     return decorate
@@ -54,6 +59,11 @@ def compiled(*static: str) -> Callable[[F], F]:
 def is_concrete(tree: Any) -> bool:
     """Whether the values can be read now, as they cannot inside a transformation."""
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def runs_now(tree: Any) -> bool:
+    """Whether a call with these arguments would run at once. Inside `jit` even one with constants is only traced."""
+    return is_concrete((tree, jax.device_put(0)))
 
 
 @jax.custom_batching.custom_vmap

@@ -115,6 +115,9 @@ class ComponentModel(Model):
         """(t,) what the family's fast kernel leaves out of each row's log-likelihood."""
         return self.family.log_base(tile.x)
 
+    def has_base(self, rows: Rows) -> bool:
+        return jax.eval_shape(self.log_base, rows.first) is not None
+
     def faults(self, data: Data, dtype: Any) -> Faults:
         data = self.observe(data, dtype)
         if data.weights is None:
@@ -136,10 +139,14 @@ class ComponentModel(Model):
         rows = as_rows(
             data, dtype, axis_name, lambda data: self.row_faults(self.witnesses(data)), self.width(data), most, once
         )
-        rows = rows.replace(few=sum(leaf.size for leaf in jax.tree.leaves(data.x)) * self.k < _FEW)
-        if jax.eval_shape(self.log_base, rows.first) is None:
+        rows = rows.replace(few=self.is_tiny(data))
+        if not self.has_base(rows):
             return rows
         return rows.replace(base=rows.sum(lambda tile: jnp.sum(tile.weights * self.log_base(tile))))  # type: ignore[operator]
+
+    def is_tiny(self, data: Data) -> bool:
+        """Whether a fit to these data takes far less time than its compilation."""
+        return sum(leaf.size for leaf in jax.tree.leaves(data.x)) * self.k < _FEW
 
     def briefly(self, rows: Rows) -> Rows:
         """The rows for a single pass within a search, where a fast kernel is slow to repay its compilation."""

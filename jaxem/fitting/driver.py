@@ -12,6 +12,7 @@ from jaxem.core.model import Model
 from jaxem.core.pytree import Node, Tree, all_finite, select, static
 from jaxem.fitting.progress import show_step
 from jaxem.fitting.result import Result, Status
+from jaxem.fitting.soundness import common_floors
 from jaxem.fitting.stopping import Progress, Rule, default_tolerance, measure
 
 RUNNING = -1
@@ -86,7 +87,7 @@ def advance(model: Model, rows: Any, run: Run, plan: Plan, to_beat: Array | None
     if to_beat is not None:
         lags = new.energy - 10 * jnp.maximum(new.remaining, old.remaining / 4) > to_beat
         # A run can crawl along a floor for thousands of steps, and would rank behind a sound one anyway.
-        spike = new.floored > jnp.min(jnp.where(model.active, new.floored, new.floored.max()))
+        spike = new.floored > common_floors(new.floored, model.active)
         verdicts[Status.DROPPED] = lags | (jnp.isfinite(to_beat) & (steps > 100) & jnp.any(spike & model.active))
     status = jnp.int32(RUNNING)
     for verdict, holds in reversed(verdicts.items()):

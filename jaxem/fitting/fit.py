@@ -13,7 +13,7 @@ from jaxem.algorithms.base import Algorithm
 from jaxem.algorithms.em import EM
 from jaxem.algorithms.gradient import Gradient
 from jaxem.algorithms.squarem import Squarem
-from jaxem.core.control import compiled, is_concrete
+from jaxem.core.control import QUICK_CODE, compiled, is_concrete, runs_now
 from jaxem.core.data import Data
 from jaxem.core.entry import as_key, enter, explain, over_rows, read
 from jaxem.core.latent import ComponentModel
@@ -117,7 +117,9 @@ def fit_to_plan(
     _check_axes(model, plan, data, (model, start, key), axis_name)
 
     layout = layout_of(data) if axis_name is None else None
-    result = _fit(model, data, start, key, plan, _Options(method, restarts, unrolled, axis_name), layout)
+    arguments = model, data, start, key, plan, _Options(method, restarts, unrolled, axis_name), layout
+    searches = start is None and restarts is None
+    result = (_fit_tiny if searches and wants_quick_code(model, data) and runs_now(arguments) else _fit)(*arguments)
     if is_concrete(result) and int(result.status) == Status.INVALID_DATA:
         explain(model, data)
     return result
@@ -198,6 +200,14 @@ def _fit(
         return result
 
     return over_rows(local, layout, model, data, start, key, plan)
+
+
+_fit_tiny = compiled("options", "layout", options=QUICK_CODE)(_fit)
+
+
+def wants_quick_code(model: Model, data: Data) -> bool:
+    """Whether a search would take milliseconds, against the seconds of its compilation."""
+    return isinstance(model, ComponentModel) and model.exact and model.is_tiny(data)
 
 
 def _differentiable(model: Model, rows: Any, start: Tree, key: Any, plan: Plan, options: _Options) -> Result:

@@ -11,6 +11,7 @@ from jaxem.core.assign import softmax
 from jaxem.core.pytree import Node, Tree
 from jaxem.core.rows import Rows
 from jaxem.core.rowwise import RowwiseModel
+from jaxem.fitting.soundness import common_floors
 
 _ROUNDS = 8
 
@@ -59,10 +60,8 @@ def probe(model: RowwiseModel, rows: Rows, params: Tree, logits: Array, parted: 
     anchors, none = jax.tree.map(lambda leaf: jnp.stack([leaf] * 3), params), jnp.zeros((3, len(q)), q.dtype)
     start = _Round(anchors, jnp.stack([q * ~parted, q * parted, replaced[1]]), none[:2], none.astype(jnp.int32))
     end = lax.scan(one_round, start, length=_ROUNDS)[0]
-    everywhere = jnp.min(jnp.where(model.active, end.floored[2], end.floored.max()))
-    sound = (jnp.sum(end.q[:2], -1, where=shares > 0) >= model.family.min_rows(units.x)) & (
-        end.floored[:2] <= everywhere
-    )
+    sound = jnp.sum(end.q[:2], -1, where=shares > 0) >= model.family.min_rows(units.x)
+    sound &= end.floored[:2] <= common_floors(end.floored[2], model.active)
     return Trials(jnp.where(sound.all(0), end.falls[0], 0), jnp.log(end.q[:2]) + log_prob, -end.falls[1])
 
 

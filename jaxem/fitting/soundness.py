@@ -7,6 +7,11 @@ from jax import Array
 from jaxem.core.latent import ComponentModel, Units
 
 
+def common_floors(floored: Array, among: Array) -> Array:
+    """In how many directions all these components rest on a floor. Those are the data's fault, not the fit's."""
+    return jnp.min(jnp.where(among, floored, floored.max()))
+
+
 def flaws(model: ComponentModel, units: Units, logits: Array, floored: Array) -> Array:
     """(k,) 2 for a component that is empty or a spike, 1 for one with a handful of rows, else 0.
 
@@ -27,8 +32,7 @@ def flaws(model: ComponentModel, units: Units, logits: Array, floored: Array) ->
     spread = jnp.sqrt(jnp.sum(jnp.where(mass > 0, mass * surprise**2, 0)) / weights.sum())
     to_others = jnp.min(jnp.where((q > 0.5) | empty[:, None], jnp.inf, surprise), 0)
     least = model.family.min_rows(units.x)
-    # Directions that are floored in every component are the data's fault, not the fit's.
-    spike = floored > jnp.min(jnp.where(active & ~empty, floored, floored.max()))
+    spike = floored > common_floors(floored, active & ~empty)
     # Outliers are common, and a spike gains much from them: the fewer and flatter, the farther off they must lie.
     bar = 2 + jnp.log(n) + spread * jnp.sqrt(2 * jnp.log(n))
     bar *= jnp.maximum(1, least / 2 / rows) * jnp.where(spike, 3, 1)

@@ -19,22 +19,16 @@ def weighted_mean(values: Array, units: Units, axis_name: Any) -> Array:
     return across(lax.psum, jnp.tensordot(shares, values, 1), axis_name)
 
 
-def tiled_remoteness(family: Family, rows: Rows) -> Array:
-    """`remoteness` a tile at a time, for points that are much larger than the data, as indicators are."""
+def remoteness(family: Family, rows: Rows) -> Array:
+    """(n,) squared distances from the mean, in standard deviations. By tiles: indicators are far larger than codes."""
 
     def points(tile: Tile) -> Array:
-        return jnp.nan_to_num(family.points(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), tile.x)))
+        x = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), tile.x)
+        return jnp.nan_to_num(family.points(x).astype(rows.dtype))
 
     mean = rows.sum(lambda tile: tile.weights @ points(tile)) / rows.total
     variance = rows.sum(lambda tile: tile.weights @ jnp.square(points(tile) - mean)) / rows.total
     return rows.map(lambda tile: jnp.square(points(tile) - mean) @ jnp.nan_to_num(1 / variance, posinf=0))
-
-
-def remoteness(points: Array, units: Units, axis_name: Any) -> Array:
-    """(u,) squared distances from the mean, in standard deviations."""
-    points = jnp.nan_to_num(points.astype(units.weights.dtype))
-    squares = jnp.square(points - weighted_mean(points, units, axis_name))
-    return squares @ jnp.nan_to_num(1 / weighted_mean(squares, units, axis_name), posinf=0)
 
 
 def misfit(log_prob: Array, units: Units, axis_name: Any) -> Array:

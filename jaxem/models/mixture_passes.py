@@ -21,7 +21,7 @@ from jaxem.core.rowwise import RowwiseModel
 from jaxem.core.sampling import draw
 from jaxem.core.tiling import Tile
 from jaxem.models import labels
-from jaxem.models.interest import combine, misfit, remoteness, tiled_remoteness
+from jaxem.models.interest import combine, misfit, remoteness
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class MixturePasses(RowwiseModel):
     def with_kernels(
         self, params: list[Tree], rows: Rows, use: Callable[[list[Kernel], bool], T], precise: bool = False
     ) -> T:
-        if self.background is not None and self._has_base(rows):
+        if self.background is not None and self.has_base(rows):
             rows = rows.replace(few=True)  # the background does not share the term that a fast kernel leaves out
         return super().with_kernels(params, rows, use, precise)
 
@@ -156,10 +156,7 @@ class MixturePasses(RowwiseModel):
         return self.map_joint(params, rows, lambda logits: logits, precise=True).T
 
     def rough_logits(self, params: Tree, rows: Rows) -> Array:
-        return self.map_joint(params, rows, lambda logits: logits, precise=self._has_base(rows)).T
-
-    def _has_base(self, rows: Rows) -> bool:
-        return jax.eval_shape(self.log_base, rows.first) is not None
+        return self.map_joint(params, rows, lambda logits: logits, precise=self.has_base(rows)).T
 
     def terms(self, params: Tree, rows: Rows) -> Terms:
         def fold(kernels: list[Kernel], fast: bool) -> Terms:
@@ -182,9 +179,7 @@ class MixturePasses(RowwiseModel):
     def subsample(self, params: Tree, rows: Rows, size: int, key: Array) -> Rows:
         units, axis_name = self.units(rows), rows.axis_name
         if params is None:
-            points = self.family.points(units.x)
-            wide = points.size > 2 * sum(leaf.size for leaf in jax.tree.leaves(units.x))
-            scores = [tiled_remoteness(self.family, rows) if wide else remoteness(points, units, axis_name)]
+            scores = [remoteness(self.family, rows)]
         else:
             rarity = 1 / (jnp.exp(self.mixer.log_shares(params.mixing, self.num_components)) + 1 / rows.count)
 
@@ -192,7 +187,7 @@ class MixturePasses(RowwiseModel):
                 q, log_prob = softmax(logits)
                 return jnp.sum(q * rarity[:, None], 0), log_prob
 
-            rare, log_prob = self.map_joint(params, rows, assess, precise=self._has_base(rows))
+            rare, log_prob = self.map_joint(params, rows, assess, precise=self.has_base(rows))
             scores = [rare, misfit(log_prob, units, axis_name)]
         return self.prepare(draw(rows.data(), combine(scores, units, axis_name), size, key, axis_name), rows.dtype)
 

@@ -262,7 +262,7 @@ class HMM(ComponentModel):
         logits = None
         if params is not None:
             logits = flatten(rows.map(lambda tile: Pass(self, rows.replace(few=True), tile).log_densities(params))).T
-        interest = starts.step_interest(self.family.points(units.x), logits, units, rows)
+        interest = starts.step_interest(self.family, logits, units, rows)
         windows = rows.length > 2 * starts.WINDOW and not self._holds("transition")
         window = starts.WINDOW if windows else rows.length
         # Neighbouring steps tell less than independent rows do, so the sample is larger.

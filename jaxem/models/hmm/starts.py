@@ -9,7 +9,9 @@ from jax import Array
 
 from jaxem.core.assign import softmax
 from jaxem.core.data import Data
+from jaxem.core.family import Family
 from jaxem.core.latent import Units
+from jaxem.core.preparation import as_rows
 from jaxem.core.sampling import draw
 from jaxem.models.hmm.chain import ChainParams, stack
 from jaxem.models.hmm.sequences import Sequences, flatten, length_of, present
@@ -57,11 +59,13 @@ def in_context(marginals: Array, transition: Array, weights: Array) -> Array:
     return 0.9 * expected + 0.1 * shares
 
 
-def step_interest(points: Array, logits: Array | None, units: Units, rows: Sequences) -> Array:
+def step_interest(family: Family, logits: Array | None, units: Units, rows: Sequences) -> Array:
     """(u,) how much a sample favours each step: if it lies far out, or by its (k, u) log densities under a fit."""
     axis_name = rows.axis_name
     if logits is None:
-        return combine([remoteness(points, units, axis_name)], units, axis_name)
+        width = jax.eval_shape(family.points, units.x).shape[1]
+        steps = as_rows(Data(units.x, units.weights), rows.dtype, axis_name, lambda _: {}, width, None, once=True)
+        return combine([remoteness(family, steps)], units, axis_name)
     q, log_prob = softmax(logits)
     rare = (1 / (weighted_mean(q.T, units, axis_name) + 1 / rows.count)) @ q
     return combine([rare, misfit(log_prob, units, axis_name)], units, axis_name)
