@@ -78,6 +78,11 @@ class ComponentModel(Model):
     def num_components(self) -> int:
         return self.k
 
+    @property
+    def typical_k(self) -> int:
+        """The number of components to plan a search for."""
+        return self.k
+
     # Data.
 
     def read(self, data: Any) -> Data:

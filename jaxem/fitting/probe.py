@@ -1,6 +1,7 @@
 """Measuring what a split or a merge of each component is worth, by partial EM (Ueda and others, 2000).
 
 Each trial changes one or two components while the others stand still, so all k trials of a kind share their passes.
+Four mixtures go through those side by side: the first halves, the second halves, the unions, and the fit itself.
 """
 
 import jax
@@ -11,9 +12,12 @@ from jaxem.core.assign import softmax
 from jaxem.core.pytree import Node, Tree
 from jaxem.core.rows import Rows
 from jaxem.core.rowwise import RowwiseModel
+from jaxem.core.tiling import Tile, chop
 from jaxem.fitting.soundness import common_floors
 
 _ROUNDS = 8
+_BALLAST = 0.25  # rows' worth of its parent that a half keeps, so that it cannot collapse
+_FOUR = "jaxem_trials"
 
 
 class Trials(Node):
@@ -30,41 +34,53 @@ class Trials(Node):
     loss: Array
 
 
-class _Round(Node):
-    """Three sets of k components: the first halves, the second halves and the unions. `falls` are by trial."""
+class _Side(Node):
+    """One of the four mixtures. `sizes` are its components' shares of all the weight."""
 
-    anchors: Tree
-    q: Array
-    falls: Array
+    params: Tree
+    sizes: Array
     floored: Array
 
 
-def probe(model: RowwiseModel, rows: Rows, params: Tree, logits: Array, parted: Array, neighbour: Array) -> Trials:
-    """The trials at a fit with these (k, u) logits. `parted` is the (k, u) mask of the units that start a new half."""
-    units = model.units(rows)
-    shares, (q, log_prob) = units.weights / units.weights.sum(), softmax(logits)
-    replaced = jnp.stack([q, q + q[neighbour]])
+def probe(model: RowwiseModel, rows: Rows, params: Tree, sizes: Array, parted: Array, neighbour: Array) -> Trials:
+    """The trials at a fit with these (k,) shares. `parted` is (u,): whose second half a unit starts in, or -1."""
+    index, tiled = jnp.arange(len(neighbour))[:, None], chop(parted, -1, *rows.tiles.weights.shape)
+    fit = _Side(params, sizes, jnp.zeros(len(sizes), jnp.int32))
+    ballast = _BALLAST / jnp.maximum(rows.count * sizes[:, None], 1)
 
-    def refit(anchor: Tree, q: Array) -> tuple[Tree, Array, Array]:
-        update = model.update(anchor, rows.given(q.T))
-        return update.params, model.rough_logits(update.params, rows) + jnp.log(jnp.sum(q * shares)), update.floored
+    def refit(own: _Side, first: Array) -> _Side:
+        side = lax.axis_index(_FOUR)
 
-    def one_round(state: _Round, _: None) -> tuple[_Round, None]:
-        anchors, new_logits, floored = lax.map(lambda pair: refit(*pair), (state.anchors, state.q))
-        odds = jnp.exp(jnp.minimum(new_logits - log_prob, 60))
-        total = jnp.maximum(1 - replaced, 1e-30) + _by_trial(odds)
-        # A trial must pay for any weight that it takes from the others.
-        falls = (jnp.log(total) - (_by_trial(state.q) - replaced)) @ shares
-        return _Round(anchors, odds / total[jnp.array([0, 0, 1])], jnp.nan_to_num(falls), floored), None
+        def assign(logits: Array, tile: Tile) -> tuple[Array, Array]:
+            q, log_prob = softmax(lax.all_gather(logits, _FOUR)[3])
+            odds = own.sizes.sum() * jnp.exp(jnp.minimum(logits - log_prob, 60))
+            opening = jnp.where(side == 2, q + q[neighbour], q * ((tiled[tile.index] == index) == (side == 1)))
+            split, merged = _densities(lax.all_gather(odds, _FOUR), q, neighbour)
+            own_q = jnp.where(first, opening, odds / jnp.where(side < 2, split, merged))
+            return (own_q + ballast * q) * tile.weights, log_prob
 
-    anchors, none = jax.tree.map(lambda leaf: jnp.stack([leaf] * 3), params), jnp.zeros((3, len(q)), q.dtype)
-    start = _Round(anchors, jnp.stack([q * ~parted, q * parted, replaced[1]]), none[:2], none.astype(jnp.int32))
-    end = lax.scan(one_round, start, length=_ROUNDS)[0]
-    sound = jnp.sum(end.q[:2], -1, where=shares > 0) >= model.family.min_rows(units.x)
+        stats = model.statistics(own.params, rows, assign=assign)
+        update, counts = model.maximize(own.params, stats), (stats.mixing or stats.components)["count"]
+        new = _Side(update.params, counts / rows.total, update.floored)
+        return jax.tree.map(lambda still, moved: jnp.where(side == 3, still, moved), fit, new)
+
+    def one_round(number: Array, sides: _Side) -> _Side:
+        return jax.vmap(refit, (0, None), axis_name=_FOUR)(sides, number == 0)
+
+    end = lax.fori_loop(0, _ROUNDS, one_round, jax.tree.map(lambda leaf: jnp.stack([leaf] * 4), fit))
+    logits = jax.vmap(model.rough_logits, (0, None))(end.params, rows) + jnp.log(end.sizes.sum(1))[:, None, None]
+    units, (q, log_prob) = model.units(rows), softmax(logits[3])
+    odds, shares = jnp.exp(jnp.minimum(logits - log_prob, 60)), units.weights / rows.total
+    split, merged = _densities(odds, q, neighbour)
+    # A trial must pay for any weight that it takes from the others.
+    gain = jnp.log(split) @ shares - (end.sizes[0] + end.sizes[1] - sizes)
+    loss = end.sizes[2] - sizes - sizes[neighbour] - jnp.log(merged) @ shares
+
+    sound = jnp.sum(odds[:2] / split, -1, where=shares > 0) >= model.family.min_rows(units.x)
     sound &= end.floored[:2] <= common_floors(end.floored[2], model.active)
-    return Trials(jnp.where(sound.all(0), end.falls[0], 0), jnp.log(end.q[:2]) + log_prob, -end.falls[1])
+    return Trials(jnp.where(sound.all(0), jnp.nan_to_num(gain), 0), logits[:2], jnp.nan_to_num(loss))
 
 
-def _by_trial(parts: Array) -> Array:
-    """(2, ...) for the splits and the merges, from (3, ...) for the first halves, the second halves and the unions."""
-    return jnp.stack([parts[0] + parts[1], parts[2]])
+def _densities(odds: Array, q: Array, neighbour: Array) -> tuple[Array, Array]:
+    """(k, t) each row's density after each split and after each merge. These and `odds` are relative to the fit's."""
+    return jnp.maximum(1 - q, 1e-30) + odds[0] + odds[1], jnp.maximum(1 - q - q[neighbour], 1e-30) + odds[2]

@@ -58,20 +58,20 @@ def repair(space: Space, fit: Fit, active: Array, failures: Array, noise: Array)
 
 
 def measured_repair(
-    probe: Callable[[Array, Array], Trials], space: Space, fit: Fit, active: Array, failures: Array, noise: Array
+    probe: Callable[..., Trials], space: Space, fit: Fit, active: Array, failures: Array, noise: Array
 ) -> Array:
     """`repair` by the moves that trials show to pay. Among many components, rules of thumb seldom pick those."""
 
     def melt() -> Array:
         """A small component fits its own rows so well that EM never trades one. Tempering frees them."""
-        return fit.logits * jnp.array([0.5, 0.3, 0.7], noise.dtype)[failures // 3 % 3]
+        return fit.logits * jnp.array([0.5, 0.3, 0.7], noise.dtype)[failures // 5 % 3]
 
-    logits = lax.cond(failures % 3 == 2, melt, lambda: _best_moves(probe, space, fit, active, failures, noise))
+    logits = lax.cond(failures % 5 == 3, melt, lambda: _best_moves(probe, space, fit, active, failures, noise))
     return softmax(jnp.maximum(jnp.nan_to_num(logits, nan=-jnp.inf), -1e30))[0] * active[:, None]
 
 
 def _best_moves(
-    probe: Callable[[Array, Array], Trials], space: Space, fit: Fit, active: Array, failures: Array, noise: Array
+    probe: Callable[..., Trials], space: Space, fit: Fit, active: Array, failures: Array, noise: Array
 ) -> Array:
     """(k, u) logits after the splits that gain most have been paired with the merges that lose least."""
     logits, (k, u) = fit.logits, fit.logits.shape
@@ -79,9 +79,10 @@ def _best_moves(
     side, _, cap = _split(space.points[failures % 2], owner, members, surprise, noise[:u])
     # A small cluster in the skirts of a large one starts best from the rows that fit worst.
     spread, kind = jnp.sqrt((members @ surprise**2) / members.sum(1))[owner], noise[u : u + k][owner]
-    side = jnp.where(kind < 0.7, jnp.where(kind < 0.35, side, cap), surprise > jnp.where(kind < 0.85, 0, 1.5 * spread))
-    neighbour = arg_max(_confusion(logits, space.shares)[1])
-    trials = probe((members > 0) & side, neighbour)
+    side = jnp.where(kind < 0.55, jnp.where(kind < 0.35, side, cap), surprise > 5.5 * (kind - 0.55) * spread)
+    sizes, confused = _confusion(logits, space.shares)
+    neighbour = arg_max(confused)
+    trials = probe(sizes, jnp.where(side, owner, -1), neighbour)
 
     gain = jnp.where(active & ~fit.flawed, trials.gain - fit.optimism, -jnp.inf)
     loss = jnp.where(fit.flawed, -jnp.inf, trials.loss - fit.optimism)

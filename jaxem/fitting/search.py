@@ -50,13 +50,13 @@ class _Search(Node):
 def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: int | None) -> Result:
     """The best fit that a search finds. Its runs follow one another, so each can be dropped as soon as it lags."""
     k, size = model.num_components, sample_size(model, rows)
-    starts, patience = _effort(model, rows, size)
-    most = starts + (_MOST_REPAIRS + k if k > 1 else 0)
     measures, race = _measures(model, size or rows.size), plan
+    starts, patience = _effort(model, rows, size, measures)
+    most = starts + (_MOST_REPAIRS + k if k > 1 else 0)
     if size is not None:
         race = plan.replace(algorithm=Squarem(), tol=0.3 / size, max_steps=30, stop="gain")
         if plan.hasty is not None:
-            patience = jnp.where(plan.hasty, 1, patience)
+            starts, patience = jnp.where(plan.hasty, 1, starts), jnp.where(plan.hasty, 1, patience)
             race = race.replace(max_steps=jnp.where(plan.hasty, 5, 30))
             plan = plan.replace(max_steps=jnp.where(plan.hasty, 2, plan.max_steps))
 
@@ -64,7 +64,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
         best, space, noise = state.best, state.space, draw_noise(state.space, k, key)
         kinds = [lambda: fresh_partition(space, model.active, method, state.attempt, noise)]
         if measures and isinstance(model, RowwiseModel):
-            trials = functools.partial(probe, model, state.sample, best.result.params, best.fit.logits)
+            trials = functools.partial(probe, model, state.sample, best.result.params)
             kinds.append(lambda: measured_repair(trials, space, best.fit, model.active, state.failures, noise))
         elif k > 1:
             kinds.append(lambda: repair(space, best.fit, model.active, state.failures, noise))
@@ -93,7 +93,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
     def resample(state: _Search) -> _Search:
         """Draw a sample that favours what the best fit explains badly. The next run scores that fit on it."""
         params, own = state.best.result.params, jax.random.fold_in(key, most)
-        sample = model.subsample(params, model.briefly(rows), size or 0, own)
+        sample = model.subsample(params, model.briefly(rows), size or 0, own).replace(valid=rows.valid)
         return state.replace(best=_forget(state.best), sample=sample, space=Space.of(model, model.units(sample)))
 
     def step(state: _Search) -> _Search:
@@ -106,7 +106,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
         setback: Any = 1
         if measures:  # if even the best move loses much, only a cluster too large to overlook could pay for it
             much = 100 + 5 * model.num_params(old.result.params) / model.k
-            setback = jnp.where((new.score - old.score) * state.sample.count > much, 4, 1).astype(jnp.int32)
+            setback = jnp.where((new.score - old.score) * state.sample.count > much, 7, 1).astype(jnp.int32)
         return state.replace(
             best=select(wins, new, old),
             runs=jax.tree.map(lambda log, value: log.at[state.attempt].set(value), state.runs, entry),
@@ -131,24 +131,25 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
     return result.replace(runs=state.runs)
 
 
-def _effort(model: ComponentModel, rows: Rows, size: int | None) -> tuple[int, Any]:
+def _effort(model: ComponentModel, rows: Rows, size: int | None, measures: bool) -> tuple[Any, Any]:
     """How many fresh starts to make, and how many repairs may fail on end. Cheap runs allow more."""
     if model.num_components == 1:
         return 1, 1
+    if measures:  # a trial finds a small, hidden cluster about one time in four
+        return 2, jnp.minimum(4 + model.active.sum() // 2, 20)
     if size is None:
         runs = min(max(2**21 // (rows.size * model.width(jax.eval_shape(Rows.data, rows))), 10), 30)
     else:  # about as much work as the last run on all rows
         runs = min(max(len(jax.eval_shape(model.units, rows).weights) // (3 * size), 8), 30)
-    k = model.num_components
+    k = model.typical_k
     # Among many components every start has faults, so repairs pay better.
-    if _measures(model, size or rows.size):
-        return 2, 10
     return (runs // 2 if k < 16 else 2), runs // 2 + min(k // 2, 12)
 
 
 def _measures(model: ComponentModel, units: int) -> bool:
     """Whether repairs go by trials, which need a cheap M-step, rows enough to trust, and a dozen (k, u) arrays."""
-    return isinstance(model, RowwiseModel) and model.exact and model.k >= 16 and 2000 <= units <= 2**24 // model.k
+    suits = isinstance(model, RowwiseModel) and model.exact
+    return suits and model.typical_k >= 16 and 2000 <= units <= 2**24 // model.k
 
 
 def _optimism(model: ComponentModel, params: Tree, space: Space, logits: Array) -> Array:

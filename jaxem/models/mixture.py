@@ -80,6 +80,11 @@ class Mixture(MixturePasses):
         return jnp.arange(self.num_components) < (self.k if self.num_active is None else self.num_active)
 
     @property
+    def typical_k(self) -> int:
+        """Users who try every k up to some limit set that well above the one they expect."""
+        return self.k if self.num_active is None else min(self.k, max(9, 2 * self.k // 3))
+
+    @property
     def _included(self) -> Array:
         return self.active | (jnp.arange(self.num_components) == self.k)
 
