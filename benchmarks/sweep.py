@@ -1,10 +1,11 @@
 """Every public function, family and algorithm, held against one fused pass over the same data.
 
-Name a part to run just that: `functions`, `algorithms`, or `families` and then any of their names.
+Name a part to run just that: `functions` or `algorithms`; or `families` or `grid`, and then any of the families' names.
 """
 
 import sys
 import warnings
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,7 @@ FUNCTIONS = {  # of the model, its parameters, the data and q
     "partial_m_step": lambda m, p, x, q: jaxem.partial_m_step(m, p, x, q, ADAM, ADAM.init(p)),
     "log_prob": lambda m, p, x, q: jaxem.log_prob(m, p, x),
     "predict": lambda m, p, x, q: jaxem.predict(m, p, x),
-    "sample": lambda m, p, x, q: jaxem.sample(m, p, len(x), key=KEY),
+    "sample": lambda m, p, x, q: jaxem.sample(m, p, len(q), key=KEY, given=m.family.given(x)),
     "init": lambda m, p, x, q: jaxem.init(m, x, key=KEY),
     "icl": lambda m, p, x, q: jaxem.icl(m, p, x),
     "standard_errors": lambda m, p, x, q: jaxem.standard_errors(m, p, x),
@@ -72,21 +73,36 @@ def problem(family, x):
     """The arguments of `FUNCTIONS`, and the seconds of a fused pass."""
     model, x = jaxem.Mixture(family, K), jax.device_put(x)
     params = jaxem.init(model, x, key=KEY)
-    pace = per_iteration(lambda n: jaxem.fit(model, x, init=params, algorithm=jaxem.EM(), tol=0, max_steps=n), 0.1)
-    return (model, params, x, jaxem.e_step(model, params, x)), pace
+    return (model, params, x, jaxem.e_step(model, params, x)), per_iteration(partial(steps, model, params, x), 0.1)
+
+
+def steps(model, params, x, count, algorithm=ALGORITHMS[0]):
+    return jaxem.fit(model, x, key=KEY, init=params, algorithm=algorithm, tol=0, max_steps=count)
+
+
+def cold(function):
+    jax.clear_caches()
+    return seconds(function)
+
+
+def four_times(x):
+    return jax.tree.map(lambda leaf: jnp.stack([leaf] * 4), x)
+
+
+def chosen(n):
+    return {name: case for name, case in datasets(n).items() if name in sys.argv[2:] or not sys.argv[2:]}
 
 
 def functions():
     (small, _), (middle, pace), (large, _) = (problem(*datasets(n)["Gaussian"]) for n in (310, 31_000, 310_000))
 
     def measure(name, function):
-        jax.clear_caches()
-        cold = seconds(lambda: function(*middle))
+        first = cold(lambda: function(*middle))
         plain = [1e3 * warm(lambda: function(*arguments)) for arguments in (small, middle, large)]  # noqa: B023
         jitted, mapped = jax.jit(function), jax.jit(jax.vmap(function, (None, None, 0, None)))
-        four = jnp.stack([middle[2]] * 4)
+        four = four_times(middle[2])
         inside = warm(lambda: jitted(*middle)), warm(lambda: mapped(*middle[:2], four, middle[3])) / 4
-        return name, cold, *plain, *(1e3 * time for time in inside), plain[1] / 1e3 / pace
+        return name, first, *plain, *(1e3 * time for time in inside), plain[1] / 1e3 / pace
 
     header = ["function", "cold, s", "310 rows", "31,000", "310,000", "jit", "vmap", "passes"]
     table(f"Full Gaussians, d = {D}, k = {K}, ms", header, (measure(*item) for item in FUNCTIONS.items()))
@@ -94,33 +110,47 @@ def functions():
 
 def families():
     def measure(name, family, x):
-        arguments, pace = problem(family, x)
-        steps = [warm(lambda: FUNCTIONS[step](*arguments)) for step in ("e_step", "m_step", "init")]  # noqa: B023
-        model, _, x, _ = arguments
-        fits = [seconds(lambda: jaxem.fit(model, x, key=KEY)) for _ in range(2)]
-        return name, 1e3 * pace, *(1e3 * time for time in steps), *fits
+        (model, params, x, _), pace = problem(family, x)
+        mapped, four = jax.jit(jax.vmap(steps, (None, None, 0, None))), four_times(x)
+        tenfold = jax.tree.map(lambda leaf: jnp.concatenate([leaf] * 10), x)
+        runs = partial(mapped, model, params, four), partial(steps, model, params, tenfold)
+        others = [per_iteration(run, 0.1) / times for run, times in zip(runs, (4, 10), strict=True)]
+        fit = partial(jaxem.fit, model, x, key=KEY)
+        return name, *(1e3 * time for time in (pace, *others)), cold(fit), seconds(fit)
 
-    header = ["family", "iteration, ms", "e_step", "m_step", "init", "default fit, cold, s", "warm"]
-    cases = {name: case for name, case in datasets(61_000).items() if name in sys.argv[2:] or not sys.argv[2:]}
-    table(f"61,000 × {D}, k = {K}", header, (measure(name, *case) for name, case in cases.items()))
+    header = ["family", "iteration, ms", "under vmap", "at ten times the rows", "default fit, cold, s", "warm"]
+    table(f"61,000 × {D}, k = {K}", header, (measure(name, *case) for name, case in chosen(61_000).items()))
+
+
+def grid():
+    names = ["e_step", "m_step", "free_energy", "log_prob", "sample", "init", "standard_errors"]
+
+    def measure(name, family, x):
+        model, x = jaxem.Mixture(family, K), jax.device_put(x)
+        params = jaxem.init(model, x, key=KEY)
+        arguments = model, params, x, jaxem.e_step(model, params, x)
+        return name, *(1e3 * warm(partial(FUNCTIONS[function], *arguments), 2) for function in names)
+
+    rows = (measure(name, *case) for name, case in chosen(61_000).items())
+    table(f"Each family's functions on 61,000 × {D}, k = {K}, ms", ["family", *names], rows)
 
 
 def algorithms():
     (model, params, x, _), pace = problem(*datasets(61_000)["Gaussian"])
 
     def measure(algorithm):
-        def run(steps):
-            return jaxem.fit(model, x, key=KEY, init=params, algorithm=algorithm, tol=0, max_steps=steps)
+        run = partial(steps, model, params, x, algorithm=algorithm)
+        mapped = jax.jit(jax.vmap(partial(steps, algorithm=algorithm), (None, None, 0, None)))
+        first, step = cold(lambda: run(1)), per_iteration(run, 0.1)
+        each = per_iteration(partial(mapped, model, params, four_times(x)), 0.1) / 4
+        return type(algorithm).__name__, first, 1e3 * step, 1e3 * each, step / pace
 
-        jax.clear_caches()
-        cold, step = seconds(lambda: run(1)), per_iteration(run, 0.1)
-        return type(algorithm).__name__, cold, 1e3 * step, step / pace
-
-    table(f"A step on 61,000 × {D}, k = {K}", ["algorithm", "cold, s", "ms", "passes"], map(measure, ALGORITHMS))
+    header = ["algorithm", "cold, s", "ms", "under vmap", "passes"]
+    table(f"A step on 61,000 × {D}, k = {K}", header, map(measure, ALGORITHMS))
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", jaxem.FitWarning)
-    for part in (functions, families, algorithms):
+    for part in (functions, families, grid, algorithms):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()
