@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxem.core.data import Data, num_rows
 from jaxem.core.pytree import Node, Tree
@@ -79,26 +79,28 @@ def chop(leaf: Array, filler: Any, count: int, size: int) -> Array:
 def _turn(leaf: Array, filler: Any, count: int, size: int) -> Array:
     """(count, ..., size)."""
 
-    def at_once(leaf: Array, filler: Any, count: int = count) -> Array:
+    def at_once(leaf: Array, filler: Any) -> Array:
         return jnp.moveaxis(chop(leaf, filler, count, size), 1, -1)
 
     if count <= 4 or leaf.size == len(leaf):
         return at_once(leaf, filler)
 
     @jax.custom_jvp
-    def by_tiles(leaf: Array, filler: Any) -> Array:
-        """The same in one copy of the data, where XLA would make two."""
+    def gathered(leaf: Array, filler: Any) -> Array:
+        """The same in one copy of the data, where XLA would make two. It also takes in any cast or fill before it."""
+        cells, rows = leaf.reshape(len(leaf), -1), jnp.arange(count * size).reshape(count, 1, size)
+        tiles = cells.at[rows, jnp.arange(cells.shape[1])[:, None]].get(mode="clip", wrap_negative_indices=False)
+        return jnp.where(rows < len(leaf), tiles, filler.reshape(-1, 1)).reshape(count, *leaf.shape[1:], size)
 
-        def put(index: Array, tiles: Array) -> Array:
-            tile = rows_last(lax.dynamic_slice_in_dim(leaf, index * size, size))
-            return lax.dynamic_update_index_in_dim(tiles, tile, index, 0)
+    gathered.defjvp(lambda primals, tangents: jax.jvp(at_once, primals, tangents))
+    return gathered(leaf, filler)
 
-        whole = min(len(leaf) // size, count - 1)
-        ends = at_once(leaf[whole * size :], filler, count - whole)
-        return lax.fori_loop(0, whole, put, jnp.pad(ends, [(whole, 0)] + [(0, 0)] * leaf.ndim))
 
-    by_tiles.defjvp(lambda primals, tangents: jax.jvp(at_once, primals, tangents))
-    return by_tiles(leaf, filler)
+def few_maxima(cells: Array) -> Array:
+    """A few rows with the same largest integer or boolean in each column. A plain reduction would copy the cells."""
+    while cells.size > 2**12 and (part := len(cells) // 32) > 1:
+        cells = jnp.concatenate([cells[: 32 * part].reshape(32, part, *cells.shape[1:]).max(0), cells[32 * part :]])
+    return cells
 
 
 def rows_last(leaf: Array) -> Array:

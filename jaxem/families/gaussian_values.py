@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxem.core.control import compiled, is_concrete
 from jaxem.core.family import Faults
 from jaxem.core.linalg import diagonal, ldl, unit_lower
+from jaxem.core.tiling import few_maxima
 from jaxem.families.gaussian_params import GaussianParams
 from jaxem.families.gaussian_projection import project
 from jaxem.families.gaussian_structures import NormalParams, ShapedParams, Structure
@@ -104,17 +105,9 @@ def out_of_range(x: Array) -> Faults:
 
 def largest_sizes(x: Array, missing: bool) -> Array:
     """A few rows that hold each column's largest absolute value, or NaN if it has one that is not `missing`."""
-    block = max(2**13 // x.shape[1], 8)
-    if len(x) <= 8 * block or jax.default_backend() != "cpu":
-        return x
-
-    def bits(index: Array | int) -> Array:
-        """As integers, sizes keep their order and NaN is the largest. The last block overlaps the one before."""
-        rows = lax.dynamic_slice_in_dim(lax.stop_gradient(x), index * block, block)
-        return jnp.abs(jnp.where(missing & jnp.isnan(rows), 0, rows)).view(f"i{x.dtype.itemsize}")
-
-    # A plain reduction would copy x, and jaxlib 0.10 loses NaN in it.
-    return lax.fori_loop(1, -(-len(x) // block), lambda i, most: jnp.maximum(most, bits(i)), bits(0)).view(x.dtype)
+    sizes = jnp.abs(jnp.where(missing & jnp.isnan(x), 0, lax.stop_gradient(x)))
+    # As integers, sizes keep their order and NaN is the largest. jaxlib 0.10 loses NaN in a reduction of floats.
+    return few_maxima(sizes.view(f"i{x.dtype.itemsize}")).view(x.dtype)
 
 
 def split_columns(columns: tuple[Any, ...], d: int) -> tuple[np.ndarray, np.ndarray]:
