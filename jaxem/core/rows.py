@@ -98,9 +98,10 @@ class Rows(Node):
         )
 
     def _ready(self, stored: Tile) -> Tile:
-        if self.turned:
-            return stored.replace(q=jax.tree.map(rows_last, stored.q))
-        return jax.tree.map(rows_last, stored.replace(index=None)).replace(index=stored.index)
+        # Without the barrier XLA would hand q unturned to a matrix product, which then takes four times as long.
+        q = lax.optimization_barrier(jax.tree.map(rows_last, stored.q))
+        tile = stored if self.turned else jax.tree.map(rows_last, stored.replace(index=None, q=None))
+        return tile.replace(index=stored.index, q=q)
 
     def data(self) -> Data:
         """The rows as `Data` again, rows first."""
