@@ -25,6 +25,7 @@ from jaxem.core.data import Data, num_rows
 from jaxem.core.entry import enter, explain
 from jaxem.core.latent import ComponentModel
 from jaxem.core.pytree import Node, Tree
+from jaxem.core.tiling import Use
 from jaxem.fitting.fit import fit_to_plan, make_plan
 from jaxem.fitting.progress import require_tqdm
 from jaxem.fitting.result import Result, Status
@@ -231,7 +232,7 @@ def _fit(model: ComponentModel, data: Data, key: Array, options: FitOptions | No
     else:
         result = options.fit(model, data, key=key)
     return Fitted(
-        result, complete_score(model, *enter(model, result.params, data, once=True), result.log_likelihood, None)
+        result, complete_score(model, *enter(model, result.params, data, use=Use.ONCE), result.log_likelihood, None)
     )
 
 

@@ -19,7 +19,7 @@ from jaxem.core.options import positive_integer
 from jaxem.core.preparation import as_rows, bad_weights
 from jaxem.core.pytree import Node, Tree, same_structure, static, subtract
 from jaxem.core.rows import Rows, across
-from jaxem.core.tiling import Tile
+from jaxem.core.tiling import Tile, Use
 
 T = TypeVar("T")
 
@@ -129,13 +129,11 @@ class ComponentModel(Model):
         return data
 
     def prepare(
-        self, data: Data, dtype: Any, axis_name: Any = None, most: int | None = None, once: bool = False
+        self, data: Data, dtype: Any, axis_name: Any = None, most: int | None = None, use: Use = Use.MANY
     ) -> Rows:
         """`Rows` in tiles of about `most` rows, or of the size that suits the device."""
         data = self.observe(data, dtype)
-        rows = as_rows(
-            data, dtype, axis_name, lambda data: self.row_faults(self.witnesses(data)), self.width(data), most, once
-        )
+        rows = as_rows(data, dtype, axis_name, self.row_faults, self.witnesses, self.width(data), most, use)
         rows = rows.replace(few=sum(leaf.size for leaf in jax.tree.leaves(data.x)) * self.k < _FEW)
         if jax.eval_shape(self.log_base, rows.first) is None:
             return rows

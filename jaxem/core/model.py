@@ -12,6 +12,7 @@ from jax import Array
 from jaxem.core.data import Data, as_array_data
 from jaxem.core.family import Faults
 from jaxem.core.pytree import Node, Tree
+from jaxem.core.tiling import Use
 
 
 class Statistics(Node):
@@ -70,11 +71,8 @@ class Model(Node, abc.ABC):
         return as_array_data(data)
 
     @abc.abstractmethod
-    def prepare(self, data: Data, dtype: Any, axis_name: Any = None, *, once: bool = False) -> Any:
-        """The data in the form for passes: `Rows`, or any pytree with its `valid`, `total` and `observations`.
-
-        `once` says that about one pass will follow, so a copy in a better form would not pay.
-        """
+    def prepare(self, data: Data, dtype: Any, axis_name: Any = None, *, use: Use = Use.MANY) -> Any:
+        """The data in the form for passes: `Rows`, or any pytree with its `valid`, `total` and `observations`."""
 
     @abc.abstractmethod
     def faults(self, data: Data, dtype: Any) -> Faults:

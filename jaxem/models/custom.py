@@ -11,6 +11,7 @@ from jaxem.core.data import Data
 from jaxem.core.family import Faults
 from jaxem.core.model import Model, Update
 from jaxem.core.pytree import Node, Tree, cast, epsilon, same_structure, static
+from jaxem.core.tiling import Use
 from jaxem.core.values import cast_floats
 
 
@@ -66,7 +67,7 @@ class CustomModel(Model):
     def num_components(self) -> int:
         return 0
 
-    def prepare(self, data: Data, dtype: Any, axis_name: Any = None, *, once: bool = False) -> Whole:
+    def prepare(self, data: Data, dtype: Any, axis_name: Any = None, *, use: Use = Use.MANY) -> Whole:
         if extras := [name for name, field in vars(data).items() if name != "x" and field is not None]:
             raise ValueError(f"A CustomModel's functions see only x. Put {' and '.join(extras)} into it, as a pytree.")
         if axis_name is not None:

@@ -18,7 +18,7 @@ from jaxem.core.model import Statistics, Update
 from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Params, Tree, cast, epsilon, float_type
 from jaxem.core.rows import Rows, across
-from jaxem.core.tiling import Tile
+from jaxem.core.tiling import Tile, Use
 from jaxem.models.held import checked_components, constrain_components
 from jaxem.models.hmm import sequences, starts
 from jaxem.models.hmm.chain import NAMES, Chain, ChainParams, read_prior, read_table
@@ -119,11 +119,11 @@ class HMM(ComponentModel):
         return jnp.where(jnp.arange(len(base))[:, None] < tile.lengths, base, 0).sum(0)
 
     def prepare(
-        self, data: Data, dtype: Any, axis_name: Any = None, most: int | None = None, once: bool = False
+        self, data: Data, dtype: Any, axis_name: Any = None, most: int | None = None, use: Use = Use.MANY
     ) -> Sequences:
         data = self.observe(data, dtype)
         most = most or min(len(data.lengths), sequences_per_tile(length_of(data.x), self.k))
-        rows = super().prepare(data, dtype, axis_name, most)
+        rows = super().prepare(data, dtype, axis_name, most, use)
         weights, lengths = rows.tiles.weights, rows.tiles.lengths.astype(dtype)
         count, steps = across(
             lax.psum, (jnp.where(weights > 0, lengths, 0).sum(), jnp.sum(weights * lengths)), axis_name
