@@ -8,22 +8,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.core.control import compiled, is_concrete
+from jaxem.core.control import compiled
 from jaxem.core.data import as_arrays
-from jaxem.core.entry import as_key, call
+from jaxem.core.entry import as_key, call, is_false
 from jaxem.core.family import Values, any_in_row
 from jaxem.core.latent import ComponentModel, Terms
 from jaxem.core.model import Model, Statistics
 from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Tree, cast, same_shapes
 from jaxem.core.rows import Rows, across
+from jaxem.core.tiling import Use, few_maxima
 
 T = TypeVar("T")
 
 
 def e_step(model: Model, params: Tree, data: Any) -> Tree:
     """The q that minimises the free energy: the posterior of each row's hidden variable, (n, k) for a mixture."""
-    return call(_posterior, model, params, data, local=True, each=True)
+    return call(_posterior, model, params, data, local=True, use=Use.EACH)
 
 
 def m_step(model: Model, params: Tree, data: Any, q: Tree) -> Tree:
@@ -70,12 +71,12 @@ def maximize(model: ComponentModel, about: Tree, stats: Statistics) -> Tree:
 
 def log_prob(model: ComponentModel, params: Tree, data: Any) -> Array:
     """(n,) log-likelihood of each row, unweighted."""
-    return call(_log_prob, require_components(model, "log_prob"), params, data, local=True, each=True)
+    return call(_log_prob, require_components(model, "log_prob"), params, data, local=True, use=Use.EACH)
 
 
 def predict(model: ComponentModel, params: Tree, data: Any) -> Array:
     """(n,) the most probable component of each row."""
-    return call(_predict, require_components(model, "predict"), params, data, local=True, each=True)
+    return call(_predict, require_components(model, "predict"), params, data, local=True, use=Use.EACH)
 
 
 def sample(model: ComponentModel, params: Tree, n: int, *, key: Array, given: Any = None) -> tuple[Tree, Array]:
@@ -100,7 +101,7 @@ def num_params(model: ComponentModel, params: Tree) -> Array:
 
 def prepare(model: Model, data: Any) -> Rows:
     """The data checked and tiled once, as an algorithm's `init` and `step` take them."""
-    return call(_rows, model, None, data)
+    return call(_rows, model, None, data, use=Use.MANY)
 
 
 def require_components(model: Any, user: str) -> ComponentModel:
@@ -130,9 +131,11 @@ def check_params(model: ComponentModel, params: Tree) -> None:
 
 def call_with_q(function: Callable[..., T], model: ComponentModel, params: Tree, data: Any, q: Tree, *args: Any) -> T:
     """`call`, on rows that hold q. A bad q raises `ValueError` if it is concrete, and gives NaN if not."""
-    result, bad = call(_holding_q(function), model, params, data, as_arrays(q, "q"), *args, local=True)
-    if is_concrete(bad) and (found := jax.device_get(bad)).any():
-        raise ValueError(f"q must hold probabilities, but its row {found.argmax()} is negative, infinite or NaN.")
+    q = as_arrays(q, "q")
+    result, sound = call(_holding_q(function), model, params, data, q, *args, local=True)
+    if is_false(sound):
+        row = call(_first_bad_row, model, params, data, q)
+        raise ValueError(f"q must hold probabilities, but its row {row} is negative, infinite or NaN.")
     return result
 
 
@@ -140,16 +143,29 @@ def call_with_q(function: Callable[..., T], model: ComponentModel, params: Tree,
 def _holding_q(function: Callable[..., T]) -> Callable[..., tuple[T, Array]]:
     def run(model: ComponentModel, params: Tree, rows: Rows, q: Tree, *args: Any) -> tuple[T, Array]:
         q = model.check_q(q, rows)
-        # The last entry of a q that was computed as 1 minus the others may be a rounding error under 0.
-        bad = any_in_row(lambda cells: ~jnp.isfinite(cells) | (cells < -1e-6), q) & (rows.data().weights > 0)
-        spoilt = across(lax.psum, bad.sum(), rows.axis_name) > 0
+        bad = sum(few_maxima(cells).any() for cells in jax.tree.leaves(_bad_cells(q, rows)))
+        sound = across(lax.psum, bad, rows.axis_name) == 0
 
         def marked(leaf: Array) -> Array:
-            return jnp.where(spoilt, jnp.nan, leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+            return jnp.where(sound, leaf, jnp.nan) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
-        return jax.tree.map(marked, function(model, params, rows.given(q), *args)), bad
+        return jax.tree.map(marked, function(model, params, rows.given(q), *args)), sound
 
     return run
+
+
+def _bad_cells(q: Tree, rows: Rows) -> Tree:
+    present = rows.data().weights > 0
+
+    def bad(cells: Array) -> Array:
+        # The last entry of a q that was computed as 1 minus the others may be a rounding error under 0.
+        return ~((cells >= -1e-6) & (cells < jnp.inf)) & present.reshape(-1, *[1] * (cells.ndim - 1))
+
+    return jax.tree.map(bad, q)
+
+
+def _first_bad_row(model: ComponentModel, params: Tree, rows: Rows, q: Tree) -> Array:
+    return any_in_row(jnp.asarray, _bad_cells(model.check_q(q, rows), rows)).argmax()
 
 
 def _rows(model: Model, params: None, rows: Rows) -> Rows:

@@ -42,12 +42,15 @@ def as_data(data: Any) -> Data:
 
 def as_array_data(data: Any) -> Data:
     """`as_data`, with arrays in every field."""
-    data = as_data(data)
+    if not isinstance(data, Data):
+        return Data(as_arrays(data))
     return data.replace(**{name: as_arrays(field, name) for name, field in vars(data).items() if field is not None})
 
 
 def as_arrays(tree: Tree, name: str = "x") -> Tree:
     """Lists and frames become arrays; tuples and dicts keep their structure."""
+    if isinstance(tree, jax.Array):
+        return _as_array(tree, name)
     return jax.tree.map(lambda leaf: _as_array(leaf, name), tree, is_leaf=lambda leaf: isinstance(leaf, list))
 
 
@@ -65,7 +68,7 @@ def _as_array(leaf: Any, name: str) -> Any:
         leaf = _from_list(leaf, name)
     if not isinstance(leaf, jax.Array):
         leaf = _as_numbers(leaf, name)
-    if jnp.iscomplexobj(leaf):
+    if jnp.issubdtype(leaf.dtype, np.complexfloating):
         raise ValueError(f"{name} is complex. Pass its real and imaginary parts as columns.")
     return leaf
 

@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.core.control import compiled, is_concrete
+from jaxem.core.control import compiled
 from jaxem.core.data import Data, num_rows
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
 from jaxem.core.pytree import Params, Tree, cast, float_type
 from jaxem.core.shards import Layout, join, layout_of, on_shards, part
+from jaxem.core.tiling import Use
 
 T = TypeVar("T")
-
-WHERE_FROM = "Parameters are result.params, or what jaxem.init or model.params(**values) returns."
 
 
 def read(model: Model, data: Any) -> Data:
@@ -30,13 +29,13 @@ def read(model: Model, data: Any) -> Data:
     return model.read(data)
 
 
-def enter(model: Model, params: Tree, data: Data, axis_name: Any = None, once: bool = False) -> tuple[Tree, Any]:
+def enter(model: Model, params: Tree, data: Data, axis_name: Any = None, use: Use = Use.MANY) -> tuple[Tree, Any]:
     """`(params, rows)` in one float type, checked against each other, with fixed values written in."""
     dtype = float_type(params, data.x)
     if data.weights is not None and jnp.issubdtype(data.weights.dtype, jnp.floating):
         # Another row stands in for one of weight 0, and must not lend it a gradient.
         data = data.replace(weights=jnp.where(data.weights == 0, 0, data.weights))
-    rows = model.prepare(data, dtype, axis_name, once=once)
+    rows = model.prepare(data, dtype, axis_name, use=use)
     if params is None:
         return None, rows
     model.check(params, rows)
@@ -74,47 +73,42 @@ def call(
     data: Any,
     *args: Any,
     local: bool = False,
-    each: bool = False,
+    use: Use = Use.ONCE,
 ) -> T:
     """`function(model, params, rows, *args)`, compiled. Concrete data that are bad raise `ValueError`.
 
     A `local` function sees sharded rows a shard at a time. Each of its results has a row for each of them, or is
-    summed by `Rows.sum`. One that answers for `each` row, whatever its weight, also sees the sound rows of weight 0.
+    summed by `Rows.sum`.
     """
     if isinstance(model, ComponentModel) and (params is not None or local) and not isinstance(params, Params):
         raise ValueError(
-            f"The order is (model, params, data), but the second is a {type(params).__name__}. {WHERE_FROM}"
+            f"The order is (model, params, data), but the second is a {type(params).__name__}. "
+            "Parameters are result.params, or what jaxem.init or model.params(**values) returns."
         )
     data = read(model, data)
     layout = layout_of(data)
     if layout is not None and not local:
         layout = layout._replace(axes=())
-    result, valid = _call(function, layout, each, model, params, data, *args)
-    if is_concrete(valid) and not valid:
+    result, valid = _call(function, layout, use, model, params, data, *args)
+    if is_false(valid):
         explain(model, data)
     return result
 
 
-@compiled("function", "layout", "each")
+def is_false(flag: Array) -> bool:
+    """Whether the flag is known to be false, which it never is inside a transformation."""
+    return not isinstance(flag, jax.core.Tracer) and not np.asarray(flag)
+
+
+@compiled("function", "layout", "use")
 def _call(
-    function: Callable[..., T], layout: Layout | None, each: bool, model: Model, params: Tree, data: Data, *args: Any
+    function: Callable[..., T], layout: Layout | None, use: Use, model: Model, params: Tree, data: Data, *args: Any
 ) -> tuple[T, Array]:
     def run(model: Model, data: Data, params: Tree, args: tuple[Any, ...], axis_name: Any) -> tuple[T, Array]:
-        if each and data.weights is not None and isinstance(model, ComponentModel):
-            data = _with_sound_rows(model, data, float_type(params, data.x))
-        params, rows = enter(model, params, data, axis_name, once=params is not None)
+        params, rows = enter(model, params, data, axis_name, use)
         return function(model, params, rows, *args), rows.valid
 
     return over_rows(run, layout, model, data, params, args)
-
-
-def _with_sound_rows(model: ComponentModel, data: Data, dtype: Any) -> Data:
-    seen = model.observe(data, dtype)
-    num_rows(seen)  # checks that the fields agree
-    faulty = jnp.stack(list(model.row_faults(seen).values())).any(0)
-    if faulty.shape != data.weights.shape:  # the weights mark the padded steps of one sequence
-        return data
-    return data.replace(weights=jnp.where((data.weights == 0) & ~faulty, 1, data.weights))
 
 
 def first_fault(model: Model, data: Data) -> tuple[int, str, str] | None:

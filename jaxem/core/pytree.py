@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
@@ -19,6 +20,13 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+def _getter(names: list[str]) -> Callable[[dict[str, Any]], tuple[Any, ...]]:
+    """Reads a tuple of entries. Every call of a compiled function flattens its arguments, so it must be quick."""
+    if len(names) > 1:
+        return operator.itemgetter(*names)
+    return (lambda state: (state[names[0]],)) if names else (lambda _: ())
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 class Node:
     """Subclasses are frozen dataclasses and pytrees.
@@ -31,10 +39,10 @@ class Node:
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         dynamic = [field.name for field in fields if not field.metadata.get("static")]
         structural = [field.name for field in fields if field.metadata.get("static")]
+        get_dynamic, get_structural = _getter(dynamic), _getter(structural)
 
-        def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
-            state = vars(node)
-            return [state[name] for name in dynamic], tuple(state[name] for name in structural)
+        def flatten(node: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+            return get_dynamic(state := node.__dict__), get_structural(state)
 
         def flatten_with_keys(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
             children, structure = flatten(node)

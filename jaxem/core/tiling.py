@@ -1,5 +1,6 @@
 """Cutting data into tiles that suit the device."""
 
+import enum
 import math
 from typing import Any
 
@@ -13,7 +14,17 @@ from jaxem.core.pytree import Node, Tree
 _WIDE = 160  # numbers a row
 ABREAST = 16  # XLA gives work to a second core only when more than eight operations are ready at once
 # A product adds a tile's rows one by one, and small terms get lost. That shows only against the precision of vast data.
-SHORT, _VAST = 256, 2**23  # rows in a tile, and in the data
+_SHORT, _VAST = 256, 2**23  # rows in a tile, and in the data
+_TURNED_IN_CACHE = 2**13  # cells; turning a larger tile takes three times as long for each
+
+
+class Use(enum.Enum):
+    """What data are prepared for."""
+
+    MANY = "many passes, which repay a copy of the data with the rows last"
+    ONCE = "about one pass"
+    EACH = "one pass that answers for each row, also for the sound ones of weight 0"
+    STREAM = "one pass over a block of data that may be vast"
 
 
 class Tile(Node):
@@ -47,14 +58,20 @@ def goes_abreast(width: int) -> bool:
     return jax.default_backend() == "cpu" and width < _WIDE
 
 
-def tile_count(n: int, width: int, turned: bool) -> int:
-    """Into about how many tiles to cut n rows."""
-    if n >= _VAST and goes_abreast(width):
-        return ABREAST * math.ceil(n / SHORT / ABREAST)
-    count = math.ceil(n / tile_size(width))
-    if turned and goes_abreast(width) and count > ABREAST // 2:
-        return ABREAST * math.ceil(count / ABREAST / 3)  # larger tiles repay the hand-over to another core
-    return count
+def tile_count(data: Data, width: int, use: Use) -> int:
+    """Into about how many tiles to cut the rows."""
+    n, size, on_cpu = num_rows(data), tile_size(width), jax.default_backend() == "cpu"
+    if on_cpu and (n >= _VAST or use is Use.STREAM):
+        return ABREAST * math.ceil(n / _SHORT / ABREAST) if use is Use.MANY else math.ceil(n / _SHORT)
+    count = math.ceil(n / size)
+    if not goes_abreast(width):
+        return count
+    if use is Use.MANY:  # larger tiles repay the hand-over to another core
+        return ABREAST * math.ceil(count / ABREAST / 3) if count > ABREAST // 2 else count
+    if count <= 2:  # a loop would cost more than it saves
+        return 1
+    cells = sum(leaf.size for leaf in jax.tree.leaves(data.x))
+    return max(count, math.ceil(min(cells / _TURNED_IN_CACHE, n / _SHORT)))
 
 
 def cut(data: Data, stand_in: Data, count: int, turned: bool, aligned: bool) -> Tile:

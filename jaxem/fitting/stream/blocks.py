@@ -16,8 +16,7 @@ from jaxem.core.entry import first_fault, refuse_too_few
 from jaxem.core.latent import ComponentModel
 from jaxem.core.pytree import Tree, float_type
 from jaxem.core.rows import Rows
-from jaxem.core.rowwise import RowwiseModel
-from jaxem.core.tiling import SHORT, goes_abreast
+from jaxem.core.tiling import Use
 from jaxem.fitting.stream.batches import Piece, Reader, cells_in_row, open_pieces, power_of_two, release
 
 
@@ -188,9 +187,7 @@ def _block_size(batch: Data) -> int:
 
 @compiled("dtype")
 def _prepare(model: ComponentModel, data: Data, dtype: Any) -> Rows:
-    """A block is read once a pass, and the stream may be vast."""
-    narrow = isinstance(model, RowwiseModel) and goes_abreast(model.width(model.observe(data, dtype)))
-    return model.prepare(data, dtype, most=SHORT if narrow else None, once=True)
+    return model.prepare(data, dtype, use=Use.STREAM)
 
 
 @compiled("dtype")

@@ -24,6 +24,7 @@ from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model, Update
 from jaxem.core.pytree import Tree, zeros_like
 from jaxem.core.rows import Rows, compensated_add
+from jaxem.core.tiling import Use
 from jaxem.fitting.stream.blocks import Stream
 
 
@@ -40,8 +41,8 @@ class Streamed(Model):
     def active(self) -> Array:
         return self.model.active
 
-    def prepare(self, data: Data, dtype: Any, axis_name: Any = None, *, once: bool = False) -> Any:
-        return self.model.prepare(data, dtype, axis_name, once=once)
+    def prepare(self, data: Data, dtype: Any, axis_name: Any = None, *, use: Use = Use.MANY) -> Any:
+        return self.model.prepare(data, dtype, axis_name, use=use)
 
     def faults(self, data: Data, dtype: Any) -> Faults:
         return self.model.faults(data, dtype)
