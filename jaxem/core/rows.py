@@ -98,8 +98,10 @@ class Rows(Node):
         )
 
     def _ready(self, stored: Tile) -> Tile:
-        # Without the barrier XLA would hand q unturned to a matrix product, which then takes four times as long.
-        q = lax.optimization_barrier(jax.tree.map(rows_last, stored.q))
+        q = jax.tree.map(rows_last, stored.q)
+        if isinstance(q, Array) and len(q) < 8:
+            # XLA would hand q unturned to a matrix product, which is slow for fewer columns than a vector holds.
+            q = lax.optimization_barrier(q)
         tile = stored if self.turned else jax.tree.map(rows_last, stored.replace(index=None, q=None))
         return tile.replace(index=stored.index, q=q)
 
