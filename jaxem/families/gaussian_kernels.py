@@ -12,6 +12,7 @@ Whitened moments keep a thin cluster's short axes, which a raw scatter matrix wo
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -27,6 +28,21 @@ def condition_limit(d: int, dtype: Any, precise: bool) -> float:
     return 2 * d**0.5 * epsilon(dtype) ** -0.4 / (32 if precise else 1)
 
 
+@jax.custom_jvp
+def _whiten(whitening: Array, mean: Array, x: Array) -> Array:
+    return matmul(whitening, x - mean)
+
+
+@_whiten.defjvp
+def _whiten_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    def split(whitening: Array, mean: Array, x: Array) -> Array:
+        """The last term is 0. It carries the mean's derivative, which would otherwise take a product for each row."""
+        held = lax.stop_gradient(mean)
+        return matmul(whitening, x - held) - matmul(whitening, mean - held)
+
+    return jax.jvp(split, primals, tangents)
+
+
 class CentredKernel(Kernel):
     """Subtracts each component's own mean first, so nothing cancels."""
 
@@ -35,10 +51,10 @@ class CentredKernel(Kernel):
 
     def view(self, x: Array) -> Array:
         """(k, d, t) whitened offsets."""
-        offsets = x - self.params.mean[:, :, None]
+        mean = self.params.mean[:, :, None]
         if self.whitening.ndim == 2:
-            return offsets * self.whitening[:, :, None]
-        return matmul(self.whitening, offsets)
+            return (x - mean) * self.whitening[:, :, None]
+        return _whiten(self.whitening, mean, x)
 
     def distances(self, z: Array) -> Array:
         """(k, t) squared Mahalanobis distances."""
