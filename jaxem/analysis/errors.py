@@ -45,7 +45,9 @@ def _errors(model: ComponentModel, params: Tree, rows: Rows, sandwich: bool) -> 
         raise ValueError('The sandwich compares independent rows or sequences, but there is one. Use "observed".')
     rows = rows.replace(few=True)  # a fast kernel's cancellation would be squared in a Hessian
     flat, unravel = ravel_pytree(params)
-    origin, chart = jnp.zeros_like(flat), model.chart(params, rows)
+    centred = model.centred(rows)
+    stats = centred.statistics(params, rows)
+    origin, chart = jnp.zeros_like(flat), centred.chart_from(params, stats)
 
     def moved(step: Array) -> Tree:
         return model.constrain(jax.tree.map(jnp.add, params, chart.color(unravel(step))))
@@ -57,7 +59,7 @@ def _errors(model: ComponentModel, params: Tree, rows: Rows, sandwich: bool) -> 
     live_values, live_steps = change(_generic(origin)) != 0, pull_back(_generic(values))[0] != 0
 
     curvature = curvature_of(model, moved, live_steps, rows, sandwich)
-    on_floor = jnp.any(model.update(params, rows).floored > 0)
+    on_floor = jnp.any(centred.maximize(params, stats).floored > 0)
     error = _delta_method(curvature, on_floor, jnp.sum(rows.tiles.weights > 0), sandwich)
 
     def error_at(index: Array) -> Array:
