@@ -45,3 +45,11 @@ def test_names_and_levels_stay_text():
 def test_shares_keep_their_digits_over_many_rows():
     q, weights = np.tile(np.float32([0.3, 0.7]), (2**21, 1)), np.ones(2**21, np.float32)
     assert_allclose(jax.jit(mean_posterior)(jaxem.Mixture(jaxem.Gaussian(), 2), q, weights), [0.3, 0.7], rtol=1e-5)
+
+
+def test_components_that_only_pad_k_leave_the_relative_entropy_alone():
+    model, x = jaxem.Mixture(jaxem.Gaussian("diag"), 3, num_active=2), np.linspace(-2, 2, 9)
+    params = model.params(weights=[0.5, 0.5, 0], components={"mean": [[-1.0], [1.0], [0.0]], "covariance": [[1.0]]})
+    q = stats.norm.pdf(x, [[-1], [1]])
+    found = jaxem.summary(model, params, x, method=None).fit[0]["relative_entropy"]
+    assert_allclose(found, 1 - stats.entropy(q, base=2).mean(), rtol=1e-4)

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
 
 import jaxem
@@ -56,11 +56,28 @@ def test_one_bad_cell_among_many_is_found(row, value, cause):
         jaxem.e_step(MODEL, START, x)
 
 
-def test_a_fit_holds_one_copy_of_the_data():
+@pytest.mark.parametrize(("row", "value"), [(0, np.nan), (50_000, -0.1), (N - 1, np.inf)])
+def test_one_bad_responsibility_among_many_is_found(row, value):
+    q = np.full((N, 2), 0.5)
+    q[row, 1] = value
+    with pytest.raises(ValueError, match=f"its row {row} is"):
+        jaxem.m_step(MODEL, START, rows(N), q)
+
+
+def test_tiles_hold_the_rows_that_count_and_a_sound_one_for_the_others():
+    x, weights = rows(N), np.arange(N, dtype=np.float32) % 3
+    x[weights == 0] = np.nan
+    tiled = jaxem.prepare(MODEL, jaxem.Data(x, weights))
+    assert_array_equal(tiled.data().x, np.where(np.isnan(x), x[1], x))
+    assert np.isfinite(tiled.tiles.x).all() and tiled.tiles.weights.sum() == weights.sum()
+
+
+def test_a_weighted_fit_holds_one_copy_of_the_data():
     model = jaxem.Mixture(jaxem.Gaussian("diag"), 64)
     start = model.params(weights=np.ones(64), components={"mean": np.zeros((64, 16)), "covariance": np.eye(16)})
     x = jax.ShapeDtypeStruct((4_000_037, 16), "float32")
-    fit = jax.jit(lambda x: jaxem.fit(model, x, init=start, algorithm=jaxem.EM())).lower(x).compile()
+    data = jaxem.Data(x, weights=jax.ShapeDtypeStruct(x.shape[:1], "float32"))
+    fit = jax.jit(lambda data: jaxem.fit(model, data, init=start, algorithm=jaxem.EM())).lower(data).compile()
     assert fit.memory_analysis().temp_size_in_bytes < 1.3 * 4 * x.size
 
 

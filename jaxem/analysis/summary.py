@@ -67,7 +67,8 @@ def summary(model: ComponentModel, params: Tree, data: Any, *, method: str | Non
     k, n = model.num_components, float(scores.n)
     fit = {"n": int(n) if n.is_integer() else n, "log_likelihood": float(scores.log_likelihood)}
     fit |= {"num_params": int(scores.num_params), **{name: float(getattr(scores, name)) for name in CRITERIA}}
-    fit["relative_entropy"] = max(1 - float(entropy) / (n * math.log(k)), 0.0) if k > 1 else 1.0
+    choices = k - model.k + int(model.active.sum())  # a background counts, and components that only pad k do not
+    fit["relative_entropy"] = max(1 - float(entropy) / (n * math.log(choices)), 0.0) if choices > 1 else 1.0
     components = [{"component": j, "share": float(shares[j]), "size": float(sizes[j])} for j in range(k)]
     estimates = [
         {"component": entry.component, "name": entry.name, "estimate": entry.value, "error": method and entry.error}

@@ -1,4 +1,4 @@
-"""scikit-learn's `GaussianMixture`, fitted by jaxem. Needs scikit-learn."""
+"""The estimator: scikit-learn's arguments and attributes around `jaxem.fit`."""
 
 import numbers
 import warnings
@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.exceptions import ConvergenceWarning
@@ -14,11 +13,9 @@ from sklearn.utils import check_array, check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxem
-from jaxem.core.control import compiled
 from jaxem.core.family import Values
 from jaxem.core.pytree import Tree
-from jaxem.families.gaussian_params import GaussianParams
-from jaxem.models.mixture import MixtureParams
+from jaxem.sklearn import factors
 
 _STRUCTURES = ("full", "tied", "diag", "spherical")
 _STARTS = {
@@ -138,14 +135,14 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         counts = random.multinomial(n_samples, weights / weights.sum())
         covariances = self._stacked(self.covariances_)
         covariances = np.broadcast_to(covariances, (len(counts), *covariances.shape[1:]))
-        draws = [_draw(random, *component) for component in zip(self.means_, covariances, counts, strict=True)]
+        draws = [factors.draw(random, *component) for component in zip(self.means_, covariances, counts, strict=True)]
         return np.concatenate(draws), np.repeat(np.arange(len(counts)), counts)
 
     def to_jaxem(self) -> tuple[jaxem.Mixture, Tree]:
         """The fit as `(model, params)`, for the rest of jaxem. Without x64 the parameters are float32."""
         check_is_fitted(self)
         model = self._model(len(self.means_))
-        return model, _params(model, self._fitted_values(self.means_.dtype))
+        return model, factors.as_params(model, self._fitted_values(self.means_.dtype))
 
     # Fitting.
 
@@ -176,7 +173,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             return jaxem.fit(model, data, **start, **options)  # type: ignore[arg-type]
 
         def run_from(values: Values) -> jaxem.Result:
-            return run(init=_params(model, jax.tree.map(lambda value: np.asarray(value, X.dtype), values)))
+            return run(init=factors.as_params(model, jax.tree.map(lambda value: np.asarray(value, X.dtype), values)))
 
         if warm:
             if len(self.means_) != self.n_components:
@@ -189,7 +186,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             return run_from(self._around(given["mean"], X, weights) | given)
         keys = jax.random.split(key, self.n_init or 1)
         starts = (jaxem.init(model, data, key=own, method=method or "kmeans") for own in keys)
-        results = [run_from(_flat_values(start) | given) for start in starts]
+        results = [run_from(factors.as_values(start) | given) for start in starts]
         return min(results, key=lambda result: (int(result.collapsed.sum()), -float(result.log_likelihood)))
 
     def _given_values(self, d: int) -> Values:
@@ -204,7 +201,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         if self.precisions_init is not None:
             shapes = {"full": (k, d, d), "tied": (d, d), "diag": (k, d), "spherical": (k,)}
             precisions = _of_shape(self.precisions_init, shapes[self.covariance_type], "precisions_init")
-            given["cholesky"] = _covariance_factor(_checked_factor(self._stacked(precisions)))
+            given["cholesky"] = factors.covariance_factor(factors.checked_factor(self._stacked(precisions)))
         return given
 
     def _around(self, means: np.ndarray, X: np.ndarray, weights: np.ndarray) -> Values:
@@ -220,12 +217,12 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     def _keep(self, result: jaxem.Result, total: float) -> None:
         if not np.isfinite(result.log_likelihood):
             raise ValueError("The likelihood is not finite. Check the starting values and the scale of the data.")
-        values = jax.tree.map(np.array, _flat_values(result.params))
+        values = jax.tree.map(np.array, factors.as_values(result.params))
         self.weights_, self.means_, cholesky = values["weights"], values["mean"], values["cholesky"].astype(float)
         factor = 1 / cholesky if self._is_diagonal else np.triu(np.linalg.inv(cholesky.mT))
         self.covariances_, self.precisions_, self.precisions_cholesky_ = (
             self._compact(matrices).astype(self.means_.dtype)
-            for matrices in (_squared(cholesky), _squared(factor), factor)
+            for matrices in (factors.squared(cholesky), factors.squared(factor), factor)
         )
         self.converged_, self.n_iter_ = bool(result.converged), int(result.num_steps)
         self.lower_bound_ = float(result.log_likelihood) / float(total)
@@ -251,7 +248,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     # Using the fit. It lives in the public attributes alone, so users may set them, and pickles hold only NumPy.
 
     def _fitted_values(self, dtype: Any) -> Values:
-        cholesky = _covariance_factor(self._stacked(self.precisions_cholesky_))
+        cholesky = factors.covariance_factor(self._stacked(self.precisions_cholesky_))
         values = {"weights": self.weights_, "mean": self.means_, "cholesky": cholesky}
         return {name: np.asarray(value, dtype) for name, value in values.items()}
 
@@ -261,7 +258,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         if X.shape[1] != self.means_.shape[1]:
             raise ValueError(f"X has {X.shape[1]} features, but means_ has {self.means_.shape[1]}.")
         with jax.enable_x64(np.result_type(X, self.means_) == np.float64):
-            return np.array(function(*self.to_jaxem(), _padded(X, np.ones(len(X)))))[: len(X)]
+            return np.array(function(*self.to_jaxem(), _padded(X, np.ones(len(X))).x))[: len(X)]
 
     def _total(self, X: Any, sample_weight: Any) -> tuple[float, float]:
         """The weighted total log-likelihood, and the total weight."""
@@ -284,60 +281,6 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     def _compact(self, stacked: np.ndarray) -> np.ndarray:
         """The inverse of `_stacked`."""
         return {"tied": stacked[0], "spherical": stacked[:, 0]}.get(self.covariance_type, stacked)
-
-
-# Matrices here are as `_stacked` gives them, so that diagonal ones take k d numbers and not k d².
-
-
-@compiled()
-def _params(model: jaxem.Mixture, values: Values) -> Tree:
-    weights, mean, factor = values["weights"], values["mean"], values["cholesky"]
-    if factor.ndim == 2:
-        return MixtureParams(model.mixer.params(weights, model.k), GaussianParams(mean, jnp.log(factor)))
-    factor = factor[0] if len(factor) == 1 else factor
-    return model.params(weights=weights, components={"mean": mean, "cholesky": factor})
-
-
-@compiled()
-def _flat_values(params: Tree) -> Values:
-    normal = params.components
-    factor = jnp.exp(normal.log_scale) if normal.slopes is None else normal.cholesky[: len(normal.slopes)]
-    return {"weights": params.weights, "mean": normal.mean, "cholesky": factor}
-
-
-def _squared(factor: np.ndarray) -> np.ndarray:
-    return factor**2 if factor.ndim == 2 else factor @ factor.mT
-
-
-def _checked_factor(precisions: np.ndarray) -> np.ndarray:
-    if precisions.ndim == 2:
-        if precisions.min() <= 0:
-            raise ValueError("precisions_init must be positive.")
-        return precisions**0.5
-    try:
-        factor = np.linalg.cholesky(precisions)
-    except np.linalg.LinAlgError:
-        raise ValueError("precisions_init must be positive definite.") from None
-    size = np.linalg.norm(factor, axis=2)
-    if np.any(np.abs(precisions - precisions.mT) > 1e-3 * size[:, :, None] * size[:, None]):
-        raise ValueError("precisions_init must be symmetric.")
-    return factor
-
-
-def _draw(random: np.random.RandomState, mean: np.ndarray, covariance: np.ndarray, n: int) -> np.ndarray:
-    if covariance.ndim == 1:
-        return mean + covariance**0.5 * random.standard_normal((n, len(mean)))
-    spread = np.diag(covariance) ** 0.5  # NumPy's SVD of the covariance would lose the columns on a small scale
-    correlation = covariance / spread / spread[:, None]
-    return mean + spread * random.multivariate_normal(np.zeros(len(mean)), correlation, n, check_valid="ignore")
-
-
-def _covariance_factor(factor: np.ndarray) -> np.ndarray:
-    """The Cholesky factors of (F Fᵀ)⁻¹, without squaring the condition of F."""
-    if factor.ndim == 2:
-        return 1 / factor
-    upper = np.linalg.qr(np.linalg.inv(factor)).R
-    return upper.mT * np.sign(np.diagonal(upper, axis1=1, axis2=2))[:, None]
 
 
 def _padded(X: np.ndarray, weights: np.ndarray) -> jaxem.Data:
