@@ -60,12 +60,12 @@ def goes_abreast(width: int) -> bool:
 
 def tile_count(data: Data, width: int, use: Use) -> int:
     """Into about how many tiles to cut the rows."""
-    n, size, on_cpu = num_rows(data), tile_size(width), jax.default_backend() == "cpu"
-    if on_cpu and (n >= _VAST or use is Use.STREAM):
-        return ABREAST * math.ceil(n / _SHORT / ABREAST) if use is Use.MANY else math.ceil(n / _SHORT)
-    count = math.ceil(n / size)
-    if not goes_abreast(width):
+    n = num_rows(data)
+    count = math.ceil(n / tile_size(width))
+    if not goes_abreast(width):  # short tiles would leave a core idle
         return count
+    if n >= _VAST or use is Use.STREAM:
+        return ABREAST * math.ceil(n / _SHORT / ABREAST) if use is Use.MANY else math.ceil(n / _SHORT)
     if use is Use.MANY:  # larger tiles repay the hand-over to another core
         return ABREAST * math.ceil(count / ABREAST / 3) if count > ABREAST // 2 else count
     if count <= 2:  # a loop would cost more than it saves
