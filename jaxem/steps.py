@@ -143,8 +143,8 @@ def call_with_q(function: Callable[..., T], model: ComponentModel, params: Tree,
 def _holding_q(function: Callable[..., T]) -> Callable[..., tuple[T, Array]]:
     def run(model: ComponentModel, params: Tree, rows: Rows, q: Tree, *args: Any) -> tuple[T, Array]:
         q = model.check_q(q, rows)
-        bad = sum(few_maxima(cells).any() for cells in jax.tree.leaves(_bad_cells(q, rows)))
-        sound = across(lax.psum, bad, rows.axis_name) == 0
+        bad = jnp.stack([few_maxima(cells).any() for cells in jax.tree.leaves(_bad_cells(q, rows))])
+        sound = across(lax.psum, bad.sum(), rows.axis_name) == 0
 
         def marked(leaf: Array) -> Array:
             return jnp.where(sound, leaf, jnp.nan) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
