@@ -98,9 +98,12 @@ class Rows(Node):
         )
 
     def _ready(self, stored: Tile) -> Tile:
-        if self.turned:
-            return stored.replace(q=jax.tree.map(rows_last, stored.q))
-        return jax.tree.map(rows_last, stored.replace(index=None)).replace(index=stored.index)
+        q = jax.tree.map(rows_last, stored.q)
+        if isinstance(q, Array) and len(q) < 8:
+            # XLA would hand q unturned to a matrix product, which is slow for fewer columns than a vector holds.
+            q = lax.optimization_barrier(q)
+        tile = stored if self.turned else jax.tree.map(rows_last, stored.replace(index=None, q=None))
+        return tile.replace(index=stored.index, q=q)
 
     def data(self) -> Data:
         """The rows as `Data` again, rows first."""

@@ -1,11 +1,12 @@
 """Cutting data into tiles that suit the device."""
 
+import enum
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxem.core.data import Data, num_rows
 from jaxem.core.pytree import Node, Tree
@@ -13,7 +14,17 @@ from jaxem.core.pytree import Node, Tree
 _WIDE = 160  # numbers a row
 ABREAST = 16  # XLA gives work to a second core only when more than eight operations are ready at once
 # A product adds a tile's rows one by one, and small terms get lost. That shows only against the precision of vast data.
-SHORT, _VAST = 256, 2**23  # rows in a tile, and in the data
+_SHORT, _VAST = 256, 2**23  # rows in a tile, and in the data
+_TURNED_IN_CACHE = 2**13  # cells; turning a larger tile takes three times as long for each
+
+
+class Use(enum.Enum):
+    """What data are prepared for."""
+
+    MANY = "many passes, which repay a copy of the data with the rows last"
+    ONCE = "about one pass"
+    EACH = "one pass that answers for each row, also for the sound ones of weight 0"
+    STREAM = "one pass over a block of data that may be vast"
 
 
 class Tile(Node):
@@ -47,14 +58,20 @@ def goes_abreast(width: int) -> bool:
     return jax.default_backend() == "cpu" and width < _WIDE
 
 
-def tile_count(n: int, width: int, turned: bool) -> int:
-    """Into about how many tiles to cut n rows."""
-    if n >= _VAST and goes_abreast(width):
-        return ABREAST * math.ceil(n / SHORT / ABREAST)
+def tile_count(data: Data, width: int, use: Use) -> int:
+    """Into about how many tiles to cut the rows."""
+    n = num_rows(data)
     count = math.ceil(n / tile_size(width))
-    if turned and goes_abreast(width) and count > ABREAST // 2:
-        return ABREAST * math.ceil(count / ABREAST / 3)  # larger tiles repay the hand-over to another core
-    return count
+    if not goes_abreast(width):  # short tiles would leave a core idle
+        return count
+    if n >= _VAST or use is Use.STREAM:
+        return ABREAST * math.ceil(n / _SHORT / ABREAST) if use is Use.MANY else math.ceil(n / _SHORT)
+    if use is Use.MANY:  # larger tiles repay the hand-over to another core
+        return ABREAST * math.ceil(count / ABREAST / 3) if count > ABREAST // 2 else count
+    if count <= 2:  # a loop would cost more than it saves
+        return 1
+    cells = sum(leaf.size for leaf in jax.tree.leaves(data.x))
+    return max(count, math.ceil(min(cells / _TURNED_IN_CACHE, n / _SHORT)))
 
 
 def cut(data: Data, stand_in: Data, count: int, turned: bool, aligned: bool) -> Tile:
@@ -79,26 +96,28 @@ def chop(leaf: Array, filler: Any, count: int, size: int) -> Array:
 def _turn(leaf: Array, filler: Any, count: int, size: int) -> Array:
     """(count, ..., size)."""
 
-    def at_once(leaf: Array, filler: Any, count: int = count) -> Array:
+    def at_once(leaf: Array, filler: Any) -> Array:
         return jnp.moveaxis(chop(leaf, filler, count, size), 1, -1)
 
     if count <= 4 or leaf.size == len(leaf):
         return at_once(leaf, filler)
 
     @jax.custom_jvp
-    def by_tiles(leaf: Array, filler: Any) -> Array:
-        """The same in one copy of the data, where XLA would make two."""
+    def gathered(leaf: Array, filler: Any) -> Array:
+        """The same in one copy of the data, where XLA would make two. It also takes in any cast or fill before it."""
+        cells, rows = leaf.reshape(len(leaf), -1), jnp.arange(count * size).reshape(count, 1, size)
+        tiles = cells.at[rows, jnp.arange(cells.shape[1])[:, None]].get(mode="clip", wrap_negative_indices=False)
+        return jnp.where(rows < len(leaf), tiles, filler.reshape(-1, 1)).reshape(count, *leaf.shape[1:], size)
 
-        def put(index: Array, tiles: Array) -> Array:
-            tile = rows_last(lax.dynamic_slice_in_dim(leaf, index * size, size))
-            return lax.dynamic_update_index_in_dim(tiles, tile, index, 0)
+    gathered.defjvp(lambda primals, tangents: jax.jvp(at_once, primals, tangents))
+    return gathered(leaf, filler)
 
-        whole = min(len(leaf) // size, count - 1)
-        ends = at_once(leaf[whole * size :], filler, count - whole)
-        return lax.fori_loop(0, whole, put, jnp.pad(ends, [(whole, 0)] + [(0, 0)] * leaf.ndim))
 
-    by_tiles.defjvp(lambda primals, tangents: jax.jvp(at_once, primals, tangents))
-    return by_tiles(leaf, filler)
+def few_maxima(cells: Array) -> Array:
+    """A few rows with the same largest integer or boolean in each column. A plain reduction would copy the cells."""
+    while cells.size > 2**12 and (part := len(cells) // 32) > 1:
+        cells = jnp.concatenate([cells[: 32 * part].reshape(32, part, *cells.shape[1:]).max(0), cells[32 * part :]])
+    return cells
 
 
 def rows_last(leaf: Array) -> Array:

@@ -13,6 +13,7 @@ from jaxem.core.family import Family
 from jaxem.core.latent import Units
 from jaxem.core.preparation import as_rows
 from jaxem.core.sampling import draw
+from jaxem.core.tiling import Use
 from jaxem.models.hmm.chain import ChainParams, stack
 from jaxem.models.hmm.sequences import Sequences, flatten, length_of, present
 from jaxem.models.interest import combine, misfit, remoteness, weighted_mean
@@ -64,7 +65,8 @@ def step_interest(family: Family, logits: Array | None, units: Units, rows: Sequ
     axis_name = rows.axis_name
     if logits is None:
         width = jax.eval_shape(family.points, units.x).shape[1]
-        steps = as_rows(Data(units.x, units.weights), rows.dtype, axis_name, lambda _: {}, width, None, once=True)
+        flat = Data(units.x, units.weights)
+        steps = as_rows(flat, rows.dtype, axis_name, lambda _: {}, lambda data: data, width, None, Use.ONCE)
         return combine([remoteness(family, steps)], units, axis_name)
     q, log_prob = softmax(logits)
     rare = (1 / (weighted_mean(q.T, units, axis_name) + 1 / rows.count)) @ q
