@@ -18,7 +18,8 @@ from jax import Array
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.linalg import diagonal, diagonal_matrix, invert_unit_lower, matmul, matvec
 from jaxem.core.pytree import Node, Params, epsilon, static
-from jaxem.families.gaussian_linalg import solve_rows, triangular
+from jaxem.families.gaussian_linalg import triangular
+from jaxem.families.packed import solve_rows
 
 
 class FactorParams(Params):

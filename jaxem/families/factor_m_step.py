@@ -12,8 +12,8 @@ from jaxem.core.kernel import Stats
 from jaxem.core.linalg import diagonal, ldl, matmul, matvec
 from jaxem.core.pytree import epsilon
 from jaxem.families.factor_kernel import FactorParams
-from jaxem.families.gaussian_linalg import solve_rows
 from jaxem.families.gaussian_m_step import is_live, least_scales, rest_on_floor
+from jaxem.families.packed import solve_rows
 
 
 def maximize(about: FactorParams, stats: Stats, free: FactorParams, min_variance: Array | None) -> Estimate:

@@ -1,4 +1,4 @@
-"""Square-root factors, rotations and per-row solves, for the families built on the normal distribution."""
+"""Square-root factors and rotations, for the families built on the normal distribution."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -61,34 +61,3 @@ def reflector_change(reflectors: Array, change: Array) -> Array:
     inverse = invert_unit_lower(vectors)
     inner = matmul(matmul(inverse, change), matmul(inverse.mT * half, lower.mT))
     return -matmul(vectors, jnp.tril(inner, -1))
-
-
-def sum_rows(terms: Array) -> Array:
-    """The sum over the last axis. Adding slices first fuses with the work that makes the terms."""
-    if terms.shape[-1] % 8:
-        return terms.sum(-1)
-    first, *others = jnp.split(terms, 8, -1)
-    return sum(others, first).sum(-1)
-
-
-def solve_rows(matrix: Array, right: Array, floor: Array | float = 0.0) -> tuple[Array, Array, Array]:
-    """`(inverse, inverse · right, log determinant)` for (p, p, ...) positive definite matrices and (p, ...) vectors.
-
-    Gauss-Jordan elimination with the batch on the last axes, where it vectorises. Pivots are held at `floor`.
-    """
-    p = len(right)
-    index = jnp.arange(p).reshape(p, *[1] * (right.ndim - 1))
-    floor = jnp.broadcast_to(floor, right.shape)
-
-    def sweep(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        a, b, log_determinant = carry
-        here, row = index == j, a[j]
-        pivot = jnp.maximum(row[j], floor[j])
-        column = jnp.where(here, -1, row)
-        scaled = column * (1 / pivot)
-        a = jnp.where(here | here[:, None], 0, a) - scaled[:, None] * column
-        return a, jnp.where(here, 0, b) - scaled * b[j], log_determinant + jnp.log(pivot)
-
-    # Unrolled, XLA would redo the earlier sweeps for each entry.
-    carry = lax.fori_loop(0, p, sweep, (matrix, right, jnp.zeros_like(right[0])))
-    return -carry[0], carry[1], carry[2]

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxem.core.family import Family, Faults, any_in_row, as_matrix
@@ -11,17 +12,18 @@ from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.linalg import diagonal, diagonal_matrix, ldl, matmul, matvec
 from jaxem.core.pytree import Node, Tree, epsilon
 from jaxem.families.gaussian_base import Elliptical, normal_offsets
-from jaxem.families.gaussian_linalg import solve_rows
 from jaxem.families.gaussian_params import GaussianParams
 from jaxem.families.gaussian_structures import NormalParams
 from jaxem.families.gaussian_values import column_moments
+from jaxem.families.packed import border, pack, sweep, unpack
+from jaxem.families.row_sums import dot_rows
 
 Observed = tuple[Array, ...]
 """`(x, noise)` or `(x, noise, projection)`."""
 
 
 class _Solved(Node):
-    """For offsets r with covariance T, taken back through the projection: T⁻¹ r (d, k, t) and T⁻¹ (d, d, k, t)."""
+    """For offsets r with covariance T, taken back through the projection: T⁻¹ r (d, k, t) and packed T⁻¹ (.., k, t)."""
 
     pull: Array
     precision: Array
@@ -37,30 +39,33 @@ class NoisyKernel(Kernel):
     def view(self, x: Observed) -> _Solved:
         values, noise, *projection = x
         p, mean, spread = len(values), self.params.mean.T[..., None], self.covariance.transpose(1, 2, 0)[..., None]
-        known, identity = ~jnp.isnan(values), jnp.eye(p, dtype=values.dtype)[..., None]
-        pairs = known & known[:, None]
+        known, (i, j) = ~jnp.isnan(values), np.tril_indices(p)
+        present, identity = known.astype(values.dtype), (i == j).astype(values.dtype)[:, None]
+        # A missing cell becomes a standard normal one at 0, and is taken out again below.
+        noise = jnp.where(known[i] & known[j], pack(noise) if noise.ndim == 3 else identity * noise[i], identity)
+        own, shared = border(noise, jnp.where(known, values, 0))[:, None], border(pack(spread), -mean)
         if projection:
             forward = jnp.where(known[:, None], projection[0], 0)
-            mean, spread = _transform(forward, mean), _congruent(forward, spread)
-        # A missing cell becomes a standard normal one at 0, and is taken out again below.
-        noise = jnp.where(pairs, noise if noise.ndim == 3 else jnp.where(identity > 0, noise, 0), identity)
-        total = jnp.where(pairs[:, :, None], spread, 0) + noise[:, :, None]
-        offsets = jnp.where(known[:, None], jnp.where(known, values, 0)[:, None] - mean, 0)
-        floor = epsilon(values) * jnp.stack([total[j, j] for j in range(p)])
-        precision, pull, log_determinant = solve_rows(total, offsets, floor)
-        constant = jnp.log(2 * jnp.pi).astype(values.dtype) * known.sum(0, dtype=values.dtype)
-        distance = jnp.minimum(jnp.sum(pull * offsets, 0), jnp.finfo(values.dtype).max)
-        precision = jnp.where(pairs[:, :, None], precision, 0)
+            padded = jnp.pad(forward, [(0, 1), (0, 1), (0, 0)]).at[-1, -1].set(1)  # takes the mean along
+            shared = _congruent(padded, unpack(shared, len(mean) + 1))
+        used = border(present[i] * present[j], present)[:, None]
+        total = used * shared + own
+        floor = epsilon(values) * total[np.flatnonzero(i == j)]
+        precision, pull, distance, log_determinant = sweep(total, floor)
+        constant = jnp.log(2 * jnp.pi).astype(values.dtype) * present.sum(0)
+        distance, precision = jnp.minimum(distance, jnp.finfo(values.dtype).max), precision * used[: len(i)]
         if projection:
-            pull, precision = _transform(forward.swapaxes(0, 1), pull), _congruent(forward.swapaxes(0, 1), precision)
+            back = forward.swapaxes(0, 1)
+            pull, precision = _transform(back, pull), _congruent(back, unpack(precision, p))
         return _Solved(pull, precision, -0.5 * (constant + log_determinant + distance))
 
     def log_prob(self, x: _Solved) -> Array:
         return x.log_prob
 
     def sums(self, x: _Solved, q: Array) -> Stats:
-        excess = x.pull * x.pull[:, None] - x.precision
-        return {"count": q.sum(-1), "first": jnp.sum(q * x.pull, -1).T, "excess": jnp.sum(q * excess, -1).T}
+        i, j = np.tril_indices(len(x.pull))
+        excess = dot_rows(q * (x.pull[i] * x.pull[j] - x.precision))
+        return {"count": dot_rows(q), "first": dot_rows(q * x.pull).T, "excess": unpack(excess, len(x.pull)).T}
 
     def statistics(self, sums: Stats) -> Stats:
         """Whitened by L, the noiseless row has mean Lᵀ T⁻¹ r and covariance I − Lᵀ T⁻¹ L."""
@@ -87,7 +92,8 @@ def _transform(matrix: Array, vectors: Array) -> Array:
 
 
 def _congruent(matrix: Array, symmetric: Array) -> Array:
-    return _transform(matrix, _transform(matrix, symmetric).swapaxes(0, 1))
+    """Packed matrix · symmetric · matrixᵀ."""
+    return pack(_transform(matrix, _transform(matrix, symmetric).swapaxes(0, 1)))
 
 
 class NoisyGaussian(Elliptical):
@@ -106,7 +112,7 @@ class NoisyGaussian(Elliptical):
 
     def width(self, x: Observed, k: int) -> int:
         p, d = x[0].shape[1], x[-1].shape[-1]
-        return 8 * k * max(p, d) ** (3 if len(x) == 3 else 2)
+        return 8 * k * max(p, d) ** 2 * (max(p, d) if len(x) == 3 else 4)
 
     def observe(self, x: Any, dtype: Any) -> Observed:
         if not isinstance(x, tuple) or len(x) not in (2, 3):
