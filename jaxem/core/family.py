@@ -51,6 +51,9 @@ class Family(Node, abc.ABC):
     exact: ClassVar[bool] = True
     """Whether `maximize` never raises F. If not it only proposes, and the model checks and backtracks."""
 
+    most_repeats: ClassVar[int] = 4
+    """How often `m_step` may call an exact `maximize` whose estimate stays rough."""
+
     def __post_init__(self) -> None:
         if self.fixed is not None:
             if not isinstance(self.fixed, Mapping):

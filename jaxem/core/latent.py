@@ -199,7 +199,7 @@ class ComponentModel(Model):
 
         zero, zeros = jnp.zeros((), rows.dtype), jnp.zeros(self.num_components, rows.dtype)
         first = Update(params, zero, zero, zeros, zeros.astype(jnp.int32), jnp.array(True))
-        return lax.scan(repeat, first, length=4 if self.exact else 24)[0]
+        return lax.scan(repeat, first, length=self.family.most_repeats if self.exact else 24)[0]
 
     def log_likelihood(self, params: Tree, rows: Rows) -> Array:
         weights = rows.tiles.weights.reshape(-1)[: rows.size]

@@ -64,6 +64,10 @@ class Product(Family):
     def exact(self) -> bool:  # type: ignore[override]
         return all(member.exact for member in self.families.values())
 
+    @property
+    def most_repeats(self) -> int:  # type: ignore[override]
+        return max(member.most_repeats for member in self.families.values())
+
     def kernel(self, params: Named) -> Kernel:
         return ProductKernel(self._each("kernel", params))
 

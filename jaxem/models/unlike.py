@@ -67,6 +67,10 @@ class Unlike(Family):
     def exact(self) -> bool:  # type: ignore[override]
         return all(family.exact for family in self.families)
 
+    @property
+    def most_repeats(self) -> int:  # type: ignore[override]
+        return max(family.most_repeats for family in self.families)
+
     def _each(self, method: str, params: list[Tree], *others: list[Any]) -> list[Any]:
         """A method of each family, on its own parameters and its own entry of the other lists."""
         entries = zip(self.families, _with_axis(params), *others, strict=True)
