@@ -126,6 +126,27 @@ def test_a_negative_binomial_reaches_the_poisson_limit(rng):
     assert_allclose(result.log_likelihood, stats.poisson.logpmf(x, x.mean(0)).sum(), atol=0.02)
 
 
+def test_a_negative_binomial_step_climbs_from_anywhere(rng):
+    mean, size = 10 ** rng.uniform(-1, 4, 300), 10 ** rng.uniform(-1, 4, 300)
+    x = rng.negative_binomial(size, size / (size + mean), (40, 300))
+    x[0, ::3] = 30 * x[0, ::3] + 20
+    off, dispersion = np.exp(rng.uniform(-5, 5, 300) * (rng.random(300) < 0.5)), np.exp(rng.uniform(-14, 6, 300))
+    model, params = one(jaxem.NegativeBinomial(), mean=(x.mean(0) + 1e-3) * off, dispersion=dispersion)
+    heights = []
+    for _ in range(8):
+        mean, dispersion = np.float64([params.components.mean, params.components.dispersion])
+        heights.append(stats.nbinom.logpmf(x, 1 / dispersion, 1 / (1 + mean * dispersion)).mean(0))
+        params = jaxem.maximize(model, params, jaxem.statistics(model, params, x))
+    assert np.diff(heights, axis=0).min() > -1e-4
+
+
+@pytest.mark.parametrize("largest", [510, 511, 10**6])
+def test_a_negative_binomial_is_right_on_both_sides_of_its_table(largest, rng):
+    x = np.r_[largest, rng.negative_binomial(2, 0.1, 1999)]
+    model, params = one(jaxem.NegativeBinomial(missing=True), mean=[20.0], dispersion=[0.5])
+    assert_allclose(jaxem.log_prob(model, params, x), stats.nbinom.logpmf(x, 2, 1 / 11), rtol=1e-5)
+
+
 def test_estimates_on_the_boundary_are_finite_and_converge(key):
     group = np.repeat([0, 1], 100)
     x = {"flags": np.column_stack([group, 1 - group, 0 * group]), "visits": 6 * group, "kind": 2 * group}

@@ -16,6 +16,7 @@ from jaxem.core.family import Estimate
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.pytree import Tree, cast, epsilon
 from jaxem.families.columnwise import Columnwise, num_columns
+from jaxem.families.row_sums import weigh_rows
 
 Arrays = Sequence[Array]
 
@@ -167,7 +168,7 @@ class CellKernel(Kernel):
         def total(cells: Array) -> Array:
             if cells.ndim == 2:
                 return q @ cells.T
-            return jnp.sum(q[:, None] * jnp.where(q[:, None] != 0, cells, 0), -1)  # far cells may overflow
+            return weigh_rows(jnp.where(q[:, None] != 0, cells, 0), q)  # far cells may overflow
 
         moments = [total(masked(moment, seen)) for moment in self.family.moments(self._across_rows, x)]
         stats = {"count": q.sum(-1), "moments": moments}

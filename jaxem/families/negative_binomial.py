@@ -5,12 +5,14 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxem.core.family import Estimate
+from jaxem.core.kernel import Kernel
 from jaxem.core.pytree import Params, epsilon
 from jaxem.families.cells import Arrays, CellFamily
 from jaxem.families.columnwise import column_means, is_count
+from jaxem.families.count_table import TableKernel
 from jaxem.families.domains import LEAST, NON_NEGATIVE, lifted
 from jaxem.families.poisson import draw_counts
 from jaxem.families.special import deviance, digamma_tail, offset_deviance, ratio_deviance, remainder, with_slope
@@ -38,50 +40,50 @@ class NegativeBinomialParams(Params):
 class NegativeBinomial(CellFamily):
     """Counts with `mean` and `dispersion` (k, d), and the variance mean + dispersion · mean² in each column.
 
-    A dispersion of 0 is the Poisson limit. It has no sufficient statistic, so the M-step proposes a Newton step.
+    A dispersion of 0 is the Poisson limit. It has no sufficient statistic, so the M-step takes a Newton step
+    that is held to where the likelihood is sure to rise.
+
     """
 
     params_type = NegativeBinomialParams
     domains: ClassVar = {"mean": NON_NEGATIVE, "dispersion": NON_NEGATIVE}
     support = "a count"
-    exact = False
     linear = False
+    most_repeats = 24
 
     def in_support(self, x: Array) -> Array:
         return is_count(x)
+
+    def kernel(self, params: NegativeBinomialParams) -> Kernel:
+        return TableKernel.of(self, params)
+
+    def width(self, x: Array, k: int) -> int:
+        return max(super().width(x, k), 256)  # which gives tiles long enough for the tables
 
     def cell_log_prob(self, params: NegativeBinomialParams, x: Array) -> Array:
         size = jnp.exp(-params.log_dispersion)
         ratio = (size + x) / (size + params.mean)
         misfit = size * ratio_deviance(ratio) + deviance(x, params.mean * ratio)
-        return remainder(size + x) - remainder(size) - remainder(x) - jnp.log1p(x * params.dispersion) - misfit
+        return remainder(size + x) - remainder(size) - remainder(x) - jnp.log(1 + x * params.dispersion) - misfit
 
     def moments(self, params: NegativeBinomialParams, x: Array) -> Arrays:
-        """With the first two derivatives in `_excess`, in which the log density is nearly quadratic."""
-        mean = params.mean
-
-        def score(excess: Array) -> Array:
-            size = (1 + mean) / jnp.expm1(excess)
-            gap = 0.5 * x / (size + x) / size + (digamma_tail(size) - digamma_tail(size + x))
-            by_size = gap - offset_deviance((x - mean) / (size + mean), (size + x) / (size + mean))
-            return by_size * (size / jnp.expm1(-excess))
-
-        return [x, jnp.square(x - mean), *with_slope(score, _excess(params))]
+        size = jnp.exp(-params.log_dispersion)
+        return [x, *_misfit_slopes(size, params.mean, x), *_width_slopes(size, x)]
 
     def solve(self, about: NegativeBinomialParams, weight: Array, means: Arrays, prior: Any) -> Estimate:
-        seen_mean, squares, score, curvature = means
-        mean = jnp.where(self.is_free("mean", score.shape), jnp.maximum(seen_mean, LEAST), about.mean)
-        step = score / jnp.maximum(jnp.maximum(-curvature, jnp.abs(score)), LEAST)
-        dispersion = jnp.expm1(_excess(about) + step) / (1 + about.mean)
-        # Derivatives at a distant mean say little, so there the moments decide.
-        shift = jnp.square(mean - about.mean)
-        far = shift > (squares - shift) / 16
-        dispersion = jnp.where(far, ((squares - shift) / mean - 1) / mean, dispersion)
-        least = max(64 * epsilon(mean), LEAST) / (1 + mean)
-        log_dispersion = jnp.log(jnp.clip(dispersion, least, _MOST_DISPERSION))
+        """The best mean does not depend on the dispersion, which then takes a step at that mean."""
+        (seen_mean, pull, bend, *width), eps = means, epsilon(weight)
+        mean_free = self.is_free("mean", pull.shape)
+        mean = jnp.where(mean_free, jnp.maximum(seen_mean, LEAST), about.mean)
+        # As with squares, the misfit about any centre is that about the mean plus the mean's own.
+        own_pull, own_bend = _misfit_slopes(jnp.exp(-about.log_dispersion), about.mean, mean)
+        lost = lax.stop_gradient(64 * eps * own_pull)
+        pull, bend = jnp.maximum(pull - own_pull, lost), jnp.maximum(bend - own_bend, lost)
+        log_dispersion = about.log_dispersion + _safe_step(pull, bend, *width)
+        log_dispersion = jnp.clip(log_dispersion, jnp.log(8 * eps / (1 + mean)), math.log(_MOST_DISPERSION))
         params = NegativeBinomialParams(jnp.log(mean), log_dispersion)
-        moved = jnp.abs(_excess(params) - _excess(about)) > math.sqrt(epsilon(mean))
-        return Estimate(params, rough=self.is_free("dispersion", score.shape) & (far | moved))
+        moved = jnp.abs(_excess(params) - _excess(about)) > math.sqrt(eps)
+        return Estimate(params, rough=self.is_free("dispersion", pull.shape) & moved)
 
     def expectation(self, params: NegativeBinomialParams) -> Array:
         return params.mean
@@ -106,6 +108,38 @@ class NegativeBinomial(CellFamily):
 
     def points(self, x: Array) -> Array:
         return jnp.log1p(x)
+
+
+def _misfit_slopes(size: Array, mean: Array, x: Array) -> tuple[Array, Array]:
+    """−α D′ and α² D″ / 2 for the dispersion α = 1 / size and the misfit D = ∫ (x − t) / (t + α t²) from mean to x."""
+    offset, ratio = (x - mean) / (size + mean), (size + x) / (size + mean)
+    pull = size * offset_deviance(offset, ratio)
+    return pull, pull - 0.5 * size * offset * (offset / ratio) * (size / (size + mean))
+
+
+def _width_slopes(size: Array, x: Array) -> tuple[Array, Array]:
+    """−α C′ and α² C″ for the rest of the log density, C, which is about −log(1 + α x) / 2."""
+    (near, near_slope), (far, far_slope) = (with_slope(digamma_tail, a) for a in (size, size + x))
+    share, tails = x / (size + x), size * (near - far)
+    return 0.5 * share + tails, 0.5 * share**2 + 2 * tails + size * (size * (near_slope - far_slope))
+
+
+def _safe_step(pull: Array, bend: Array, push: Array, ease: Array) -> Array:
+    """A change of log α that cannot lower C − D, from the means of `_misfit_slopes` and `_width_slopes`.
+
+    Let α grow or shrink by a factor 1 + y. D is a positive mixture of 1 / (1 + α t), so Jensen's inequality bounds it
+    one way and a chord the other. C″ falls with α and α² C″ rises. With g = max / min of `pull` and `push`, less 1,
+    the four bounds give one condition: g / y ≥ w − v / 2(1 + y). Newton's step is y = g / (2w − v).
+    """
+    eps = epsilon(pull)
+    least = eps**2 * lax.stop_gradient(pull + push) + LEAST**1.5
+    pull, push = pull + least, push + least
+    w, v, rises = jnp.minimum(bend / pull, 1) + 8 * eps, jnp.clip(ease / push, 0, 1), pull > push
+    g = jnp.where(rises, (pull - push) / push, (push - pull) / pull)
+    b = w - v / 2 - g
+    total = jnp.abs(b) + jnp.sqrt(b**2 + 4 * w * g + eps**4)
+    y = g / jnp.maximum(2 * w - v, jnp.where(b > 0, total / 2, 2 * w * g / total) + eps**2)
+    return jnp.where(rises, 1, -1) * jnp.log1p(y)
 
 
 def _excess(params: NegativeBinomialParams) -> Array:
