@@ -90,6 +90,10 @@ class Family(Node, abc.ABC):
     def maximize(self, about: Tree, stats: Stats) -> Estimate:
         """The M-step, from statistics about an anchor. A component with no weight keeps its parameters."""
 
+    def is_safe(self, change: Tree) -> Array | bool:
+        """Whether a change that `maximize` made is sure not to raise F, so that it needs no check."""
+        return self.exact
+
     def log_prior(self, params: Tree) -> Array | float:
         """(k,) log density of the prior."""
         return 0.0
@@ -220,8 +224,11 @@ class Family(Node, abc.ABC):
         """`function(family, params, stats)` of each simple family within, in the shape of the parameters."""
         return function(self, params, stats)
 
-    def centred(self, mean: Tree) -> "Family":
-        """This family with its statistics taken about the mean observation, if that makes them more accurate."""
+    def centred(self, mean: Tree, reach: Tree) -> "Family":
+        """This family with its statistics taken about the mean observation, if that makes them more accurate.
+
+        No cell is further than `reach` from that mean.
+        """
         return self
 
     # Distances between parameters, free of the data's units.

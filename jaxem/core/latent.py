@@ -232,7 +232,11 @@ class ComponentModel(Model):
         if self.family.exact:
             return self
         units = self.units(rows)
-        return self.replace(family=self.family.centred(mean_row(units.x, units.weights, rows.axis_name)))
+        mean = mean_row(units.x, units.weights, rows.axis_name)
+        reach = jax.tree.map(lambda x, m: jnp.abs(jnp.nan_to_num(x.astype(m.dtype)) - m).max(0), units.x, mean)
+        return self.replace(
+            family=self.family.centred(mean, across(lax.pmax, lax.stop_gradient(reach), rows.axis_name))
+        )
 
     def chart(self, about: Tree, rows: Rows) -> Chart:
         """Coordinates around `about`. They cost a pass if the model is not exact."""

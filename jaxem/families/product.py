@@ -205,8 +205,8 @@ class Product(Family):
     def map_parts(self, function: Callable[[Family, Tree, Stats], Any], params: Named, stats: Stats) -> Named:
         return self._each("map_parts", self._same(function), params, stats["members"])
 
-    def centred(self, mean: Named) -> Family:
-        return self.replace(families=self._each("centred", mean))
+    def centred(self, mean: Named, reach: Named) -> Family:
+        return self.replace(families=self._each("centred", mean, reach))
 
     def units(self, params: Named) -> Named:
         return self._each("units", params)

@@ -96,8 +96,10 @@ class Unlike(Family):
         entries = zip(self.families, _with_axis(params), stats["parts"], strict=True)
         return [family.map_parts(function, part, sums) for family, part, sums in entries]
 
-    def centred(self, mean: Views) -> "Unlike":
-        return self.replace(families=[f.centred(part) for f, part in zip(self.families, mean.parts, strict=True)])
+    def centred(self, mean: Views, reach: Views) -> "Unlike":
+        return self.replace(
+            families=[f.centred(*x) for f, *x in zip(self.families, mean.parts, reach.parts, strict=True)]
+        )
 
     # Observations.
 
