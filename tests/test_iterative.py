@@ -65,6 +65,17 @@ def test_a_logistic_m_step_honours_fixed_values_and_missing_responses(rng, x64):
     assert jaxem.num_params(model, params) == 4
 
 
+def test_a_short_newton_step_is_still_checked_if_a_remote_row_could_spoil_it(rng):
+    u, model = np.r_[300, rng.normal(size=399)], Mixture(jaxem.PoissonRegression(), 1)
+    y = np.r_[0, rng.poisson(np.exp(0.1 * u[1:]))]
+    params, heights = model.params(weights=[1], components=lines([0], [-0.1])), []
+    for _ in range(6):
+        line = params.components
+        heights.append(stats.poisson.logpmf(y, np.exp(line.intercept[0] + line.coefficients[0, 0] * u)).sum())
+        params = jaxem.fit(model, (u, y), init=params, algorithm=jaxem.EM(), tol=0, max_steps=1).params
+    assert np.diff(heights).min() > -1e-3 and heights[-1] > heights[0] + 1
+
+
 def test_separated_classes_stay_finite_and_converge(rng):
     u, model = rng.normal(size=400), Mixture(jaxem.LogisticRegression(), 1)
     result = jaxem.fit(model, (u, u > 0.3), init=model.params(weights=[1], components=lines([0], [0])))

@@ -8,8 +8,9 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxem.core.chart import Chart
+from jaxem.core.control import when
 from jaxem.core.descent import minimize
-from jaxem.core.model import Update
+from jaxem.core.model import Statistics, Update
 from jaxem.core.pytree import Tree, subtract
 from jaxem.core.rows import Rows
 
@@ -31,9 +32,26 @@ def checked_update(model: "ComponentModel", params: Tree, rows: Rows, **options:
     model = model.centred(rows)
     stats = model.statistics(params, rows, **options)
     update, chart = model.maximize(params, stats), model.chart_from(params, stats)
-    found, fell = lax.stop_gradient(_search(*lax.stop_gradient((model, params, rows, update, chart)), options))
+    found, fell = lax.stop_gradient(_check(*lax.stop_gradient((model, params, rows, stats, update, chart)), options))
     found = jax.tree.map(jnp.add, found, subtract(update.params, lax.stop_gradient(update.params)))
     return update.replace(params=model.constrain(chart.merge(update.params, found)), rough=update.rough | fell)
+
+
+def _check(
+    model: "ComponentModel",
+    params: Tree,
+    rows: Rows,
+    stats: Statistics,
+    update: Update,
+    chart: Chart,
+    options: dict[str, Any],
+) -> tuple[Tree, Array]:
+    """The proposal if every part vouches for it, or else what a search finds; and whether F fell notably."""
+    change = subtract(update.params, params)
+    parts = model.family.map_parts(lambda family, part, _: family.is_safe(part), change.components, stats.components)
+    safe = jnp.array([chart.patches.mixing.exact, *jax.tree.leaves(parts)]).all()
+    fell = 0.5 * chart.informed_length(change) / rows.total > update.noise
+    return when(~safe, lambda _: _search(model, params, rows, update, chart, options), (update.params, fell))
 
 
 def _search(

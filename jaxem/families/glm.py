@@ -54,6 +54,7 @@ class GLM(Regression, Informed):
     """A response whose natural parameter is η = intercept + coefficients · covariates."""
 
     centre: Any = dataclasses.field(default_factory=lambda: None, init=False, repr=False)
+    reach: Any = dataclasses.field(default_factory=lambda: None, init=False, repr=False)
 
     exact = False
     support: ClassVar[str]
@@ -67,7 +68,7 @@ class GLM(Regression, Informed):
 
     @abc.abstractmethod
     def residual_and_variance(self, eta: Array, response: Array) -> Pair:
-        """The first derivative of `log_density` in η, and minus the second."""
+        """The first derivative of `log_density` in η, and minus the second, whose log has a slope within ±1."""
 
     @abc.abstractmethod
     def link(self, mean: Array) -> Array:
@@ -86,8 +87,8 @@ class GLM(Regression, Informed):
         """The centre of the statistics. A fixed intercept ties them to the origin."""
         return None if "intercept" in (self.fixed or {}) else self.centre
 
-    def centred(self, mean: Pair) -> "GLM":
-        return self.replace(centre=mean[0])
+    def centred(self, mean: Pair, reach: Pair) -> "GLM":
+        return self.replace(centre=mean[0], reach=reach[0])
 
     def kernel(self, params: LinearParams) -> Kernel:
         return GLMKernel(self, params)
@@ -100,6 +101,11 @@ class GLM(Regression, Informed):
 
     def maximize(self, about: LinearParams, stats: Stats) -> Estimate:
         return Estimate(self.information(about, stats).newton(about, stats["score"]))
+
+    def is_safe(self, change: LinearParams) -> Array:
+        """If no row's η moves by over 1, no variance grows over e-fold, and Newton's step gains."""
+        level = change.intercept + matvec(change.coefficients, self.centre)
+        return jnp.all(jnp.abs(level) + matvec(jnp.abs(change.coefficients), self.reach) <= 1)
 
     def width(self, x: Pair, k: int) -> int:
         return k * (x[0].shape[1] + 5)
