@@ -16,7 +16,7 @@ from jaxem.core.family import Estimate
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.pytree import Tree, cast, epsilon
 from jaxem.families.columnwise import Columnwise, num_columns
-from jaxem.families.row_sums import weigh_rows
+from jaxem.families.row_sums import dot_rows
 
 Arrays = Sequence[Array]
 
@@ -31,6 +31,9 @@ class CellFamily(Columnwise):
 
     cancels: ClassVar[bool] = True
     """Whether the linear form can lose digits. If not, it serves always and has no base."""
+
+    short: ClassVar[bool] = False
+    """Whether `cell_log_prob` and `moments` are so short that they are best fused with the sums over them."""
 
     @abc.abstractmethod
     def solve(self, about: Tree, weight: Array, means: Arrays, prior: Any) -> Estimate:
@@ -157,6 +160,8 @@ class CellKernel(Kernel):
             params, x, seen = parts
             return masked(self.family.cell_log_prob(params, x), seen)
 
+        if self.family.short:
+            return column((self._across_rows, *view)).sum(1)
         # Fused with the sum over the columns, a long formula would not be vectorised.
         params = jax.tree.map(lambda leaf: leaf.T[:, :, None, None], self.params)
         column = jax.checkpoint(column, prevent_cse=False)
@@ -168,7 +173,9 @@ class CellKernel(Kernel):
         def total(cells: Array) -> Array:
             if cells.ndim == 2:
                 return q @ cells.T
-            return weigh_rows(jnp.where(q[:, None] != 0, cells, 0), q)  # far cells may overflow
+            cells = jnp.where(q[:, None] != 0, cells, 0)  # far cells may overflow
+            # A batched product stores its terms first.
+            return dot_rows(q[:, None] * cells) if self.family.short else jnp.einsum("kdt,kt->kd", cells, q)
 
         moments = [total(masked(moment, seen)) for moment in self.family.moments(self._across_rows, x)]
         stats = {"count": q.sum(-1), "moments": moments}

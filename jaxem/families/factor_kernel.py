@@ -20,6 +20,7 @@ from jaxem.core.linalg import diagonal, diagonal_matrix, invert_unit_lower, matm
 from jaxem.core.pytree import Node, Params, epsilon, static
 from jaxem.families.gaussian_linalg import triangular
 from jaxem.families.packed import solve_rows
+from jaxem.families.row_sums import dot_rows, outer_rows
 
 
 class FactorParams(Params):
@@ -115,12 +116,11 @@ class FactorKernel(Kernel):
 
     def sums(self, x: Scores, q: Array) -> Stats:
         g = jnp.concatenate([jnp.ones_like(x.factors[:, :1]), x.factors], 1)
-        weighted = q[:, None] * g
-        sums = {"count": q.sum(1), "cross": x.errors @ weighted.mT, "squares": jnp.sum(q[:, None] * x.errors**2, -1)}
+        sums = {"count": q.sum(1), "cross": outer_rows(x.errors, g, q), "squares": dot_rows(q[:, None] * x.errors**2)}
         if not self.missing:
-            return sums | {"gram": (weighted @ g.mT)[:, None]}
+            return sums | {"gram": outer_rows(g, g, q)[:, None]}
         known = jnp.concatenate([x.known, jnp.ones_like(x.known[:1])])
-        gram = jnp.einsum("kabt,jt->kjab", weighted[:, :, None] * g[:, None], known)
+        gram = jnp.einsum("kabt,jt->kjab", (q[:, None] * g)[:, :, None] * g[:, None], known)
         return sums | {"gram": gram, "spread": jnp.einsum("abkt,jt->kjab", q * x.spread, known)}
 
     def statistics(self, sums: Stats) -> Stats:

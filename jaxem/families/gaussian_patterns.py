@@ -12,7 +12,7 @@ from jaxem.core.linalg import matmul, matvec
 from jaxem.core.pytree import epsilon
 from jaxem.families.gaussian_kernels import CentredKernel, condition_limit
 from jaxem.families.gaussian_missing import HALF_LOG_TAU, Conditioned, MissingKernel, hidden_projectors
-from jaxem.families.row_sums import sum_rows
+from jaxem.families.row_sums import outer_rows, sum_rows
 
 MOST_COLUMNS = 10  # and so 1,024 patterns
 
@@ -57,7 +57,7 @@ class PatternKernel(MissingKernel):
     def sums(self, rows: Conditioned, q: Array, scaled: Array | None = None) -> Stats:
         scaled = q if scaled is None else scaled
         weighted = scaled[:, None] * rows.z
-        second = weighted @ rows.z.mT
+        second = outer_rows(rows.z, rows.z, scaled)
         patterns = jax.ops.segment_sum(q.T, rows.spread, 2 ** len(rows.hidden), mode="promise_in_bounds")
         return {"count": sum_rows(scaled), "first": sum_rows(weighted), "second": second, "patterns": patterns}
 
@@ -93,11 +93,9 @@ def _solve_known(matrix: Array, right: list[Array], known: Array) -> tuple[Array
 
     for j, value in enumerate(right):
         earlier = [column[j - i - 1 :] for i, column in enumerate(columns)]
-        roots.append(jnp.sqrt(matrix[j, j] - sum(column[0] ** 2 for column in earlier)))
+        roots.append(jnp.sqrt(jnp.where(known[j], matrix[j, j] - sum(column[0] ** 2 for column in earlier), 1)))
         columns.append(divide(matrix[j + 1 :, j] - sum(column[1:] * column[0] for column in earlier), j))
         forward.append(divide(value - sum(column[0] * u for column, u in zip(earlier, forward, strict=True)), j))
     for j in reversed(range(len(right))):
         solution.insert(0, divide(forward[j] - sum(columns[j][i] * a for i, a in enumerate(solution)), j))
-    present = known.astype(matrix.dtype)  # a kernel that both converts a mask and chooses by it does not vectorise
-    volume = math.prod(root * present[j] + (1 - present[j]) for j, root in enumerate(roots))
-    return jnp.stack(solution, 1), jnp.asarray(sum(u**2 for u in forward)), jnp.asarray(volume)
+    return jnp.stack(solution, 1), jnp.asarray(sum(u**2 for u in forward)), jnp.asarray(math.prod(roots))

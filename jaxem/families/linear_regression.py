@@ -16,6 +16,7 @@ from jaxem.core.pytree import Node, Params, cast, epsilon, float_type, zeros_lik
 from jaxem.families.columnwise import column_means
 from jaxem.families.domains import POSITIVE, REAL
 from jaxem.families.regression import Pair, Regression
+from jaxem.families.row_sums import outer_rows
 from jaxem.priors.scalar import NormalInverseGamma
 
 
@@ -232,7 +233,7 @@ class ResidualKernel(Kernel):
         # Fused with the concatenation, the parts would not be vectorised.
         parts = lax.optimization_barrier([constant[:, None], matmul(self.whitening, offsets), residuals[:, None]])
         v = jnp.concatenate(parts, 1)
-        return (weights[:, None] * v) @ v.mT
+        return outer_rows(v, v, weights)
 
     def noise(self) -> Array:
         params, eps = self.params, epsilon(self.whitening)

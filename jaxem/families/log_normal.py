@@ -38,6 +38,7 @@ class LogNormal(CellFamily):
     prior_types = (NormalInverseGamma,)
     support = "positive"
     linear = False  # the careful form takes no more logs, and never cancels
+    short = True
 
     def in_support(self, x: Array) -> Array:
         return x > 0

@@ -17,6 +17,10 @@ def dot_rows(terms: Array) -> Array:
     return terms @ jnp.ones(terms.shape[-1], terms.dtype)
 
 
-def weigh_rows(terms: Array, q: Array) -> Array:
-    """(k, m) Σ q · terms, for (k, m, t) terms. They are stored first, which suits a long formula."""
-    return jnp.einsum("kmt,kt->km", terms, q)
+def outer_rows(a: Array, b: Array, q: Array) -> Array:
+    """(k, m, n) Σ q a bᵀ, for (k, m, t) and (k, n, t) rows and (k, t) weights."""
+    weighted = q[:, None] * a
+    # A thin matrix product wastes most of its lanes. XLA fuses `dot_rows` with its terms for rows of under 16 kB.
+    if a.shape[1] * b.shape[1] <= 144 and a.shape[-1] * a.dtype.itemsize < 2**14:
+        return dot_rows(weighted[:, :, None] * b[:, None])
+    return weighted @ b.mT
