@@ -112,6 +112,18 @@ def test_marginals_conditionals_and_imputation(family, values, log_density, x64,
     assert_allclose(filled, q @ means)
 
 
+def test_many_rows_are_imputed_in_float32_however_alike_the_columns(rng):
+    family, x = jaxem.Gaussian(missing=True), rng.normal(size=(30_001, 3))
+    x[:, 1] = np.nan
+    impute = jax.jit(family.impute)
+    for correlation in (0.5, 0.9999):
+        covariance = correlation + (1 - correlation) * np.eye(3)
+        params = family.params({"mean": np.zeros((1, 3)), "cholesky": np.linalg.cholesky(covariance)}, 1)
+        x[:, 2] = x[:, 0] + np.sqrt(1 - correlation) * rng.normal(size=len(x))
+        expected = np.nansum(x, 1) * correlation / (1 + correlation)
+        assert_allclose(impute(params, x, np.ones((len(x), 1)))[:, 1], expected, atol=1e-5)
+
+
 @functools.partial(jax.jit, static_argnames="steps")
 def climb(family, x, params=None, steps=60):
     """EM for one component: the last parameters, and the mean log density before each step."""

@@ -18,6 +18,7 @@ from jaxem.families.factor_kernel import FactorKernel, FactorParams
 from jaxem.families.factor_m_step import maximize
 from jaxem.families.gaussian import Gaussian
 from jaxem.families.gaussian_estimate import hold
+from jaxem.families.gaussian_impute import by_tiles
 from jaxem.families.gaussian_linalg import triangular
 from jaxem.families.gaussian_params import GaussianParams
 from jaxem.families.gaussian_values import (
@@ -81,11 +82,10 @@ class FactorAnalyzer(Family):
     def impute(self, params: FactorParams, x: Array, q: Array) -> Array:
         kernel, k = FactorKernel.of(params, missing=True), len(params.mean)
 
-        def fill(row: tuple[Array, Array]) -> Array:
-            means = params.mean + matvec(params.loadings, kernel.view(row[0][:, None]).factors[..., 0])
-            return jnp.where(jnp.isnan(row[0]), jnp.sum(row[1][:k, None] * means, 0), row[0])
+        def fill(x: Array, q: Array) -> Array:
+            return jnp.sum(q[:, None] * (params.mean[..., None] + matmul(params.loadings, kernel.view(x).factors)), 0)
 
-        return jax.lax.map(fill, (x, q), batch_size=max(2**18 // self.width(x, k), 1))
+        return jnp.where(jnp.isnan(x), by_tiles(fill, (x, q[:, :k]), self.width(x, k)), x)
 
     def marginal(self, params: FactorParams, columns: tuple[Any, ...]) -> tuple[Family, Any]:
         return self._restrict(params, split_columns(columns, params.mean.shape[1])[0])

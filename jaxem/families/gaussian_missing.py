@@ -15,7 +15,6 @@ from jaxem.core.control import any_lane
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.pytree import Node
 from jaxem.families.gaussian_kernels import CentredKernel
-from jaxem.families.gaussian_params import GaussianParams
 
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 
@@ -75,18 +74,6 @@ class MissingKernel(Kernel):
 
     def noise(self) -> Array:
         return self.complete.noise()
-
-
-def conditional_means(params: GaussianParams, x: Array, q: Array) -> Array:
-    """(n, d) x with each NaN replaced by its conditional mean, averaged over (n, k) responsibilities."""
-    kernel, (k, d) = MissingKernel(CentredKernel(params, params.whitening)), params.mean.shape
-
-    def fill(row: tuple[Array, Array]) -> Array:
-        means = params.mean + params.color(kernel.view(row[0][:, None]).z[..., 0])
-        return jnp.where(jnp.isnan(row[0]), jnp.sum(row[1][:, None] * means, 0), row[0])
-
-    width = k * d * (1 if params.slopes is None else d)
-    return lax.map(fill, (x, q[:, :k]), batch_size=max(2**18 // width, 1))
 
 
 def _apply(projector: Array, z: Array) -> Array:

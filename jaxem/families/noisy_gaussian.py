@@ -12,6 +12,7 @@ from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.linalg import diagonal, diagonal_matrix, ldl, matmul, matvec
 from jaxem.core.pytree import Node, Tree, epsilon
 from jaxem.families.gaussian_base import Elliptical, normal_offsets
+from jaxem.families.gaussian_impute import by_tiles
 from jaxem.families.gaussian_params import GaussianParams
 from jaxem.families.gaussian_structures import NormalParams
 from jaxem.families.gaussian_values import column_moments
@@ -164,15 +165,14 @@ class NoisyGaussian(Elliptical):
 
     def impute(self, params: NormalParams, x: Observed, q: Array) -> Observed:
         """A missing cell gets the conditional mean of its noiseless value."""
-        kernel = NoisyKernel(params.plain, params.covariance)
+        kernel, k = NoisyKernel(params.plain, params.covariance), len(params.mean)
 
-        def fill(row: tuple[Observed, Array]) -> Array:
-            (values, _, *projection), q = row
-            pull = kernel.view(tuple(part[..., None] for part in row[0])).pull[..., 0].T
-            signal = jnp.sum(q[: len(pull), None] * (params.mean + matvec(kernel.covariance, pull)), 0)
-            return jnp.where(jnp.isnan(values), matvec(projection[0], signal) if projection else signal, values)
+        def fill(q: Array, *tile: Array) -> Array:
+            offsets = matmul(kernel.covariance, kernel.view(tile).pull.swapaxes(0, 1))
+            signal = jnp.sum(q[:, None] * (params.mean[..., None] + offsets), 0)
+            return jnp.sum(tile[2] * signal, 1) if len(tile) == 3 else signal
 
-        return jax.lax.map(fill, (x, q), batch_size=max(2**20 // self.width(x, len(params.mean)), 1)), *x[1:]
+        return jnp.where(jnp.isnan(x[0]), by_tiles(fill, (q[:, :k], *x), self.width(x, k) // 8), x[0]), *x[1:]
 
     def condition(self, params: NormalParams, x: Tree, columns: tuple[Any, ...]) -> tuple[Family, Tree]:
         raise ValueError(
