@@ -13,13 +13,10 @@ from jaxem.core.linalg import matmul, matvec
 from jaxem.core.pytree import Tree, cast, float_type, static
 from jaxem.families import gaussian_prior
 from jaxem.families.gaussian_estimate import estimate, estimate_about, hold
+from jaxem.families.gaussian_impute import conditional_means
 from jaxem.families.gaussian_kernels import CentredKernel, ExpandedKernel
 from jaxem.families.gaussian_linalg import triangular
-from jaxem.families.gaussian_missing import (
-    Conditioned,
-    MissingKernel,
-    conditional_means,
-)
+from jaxem.families.gaussian_missing import Conditioned, MissingKernel
 from jaxem.families.gaussian_params import GaussianParams
 from jaxem.families.gaussian_patterns import MOST_COLUMNS, PatternKernel
 from jaxem.families.gaussian_structures import ONE_COLUMN, NormalParams, Structure, standard_name
