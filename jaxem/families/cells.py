@@ -16,7 +16,7 @@ from jaxem.core.family import Estimate
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.pytree import Tree, cast, epsilon
 from jaxem.families.columnwise import Columnwise, num_columns
-from jaxem.families.row_sums import dot_rows
+from jaxem.families.row_sums import sum_rows
 
 Arrays = Sequence[Array]
 
@@ -175,7 +175,7 @@ class CellKernel(Kernel):
                 return q @ cells.T
             cells = jnp.where(q[:, None] != 0, cells, 0)  # far cells may overflow
             # A batched product stores its terms first.
-            return dot_rows(q[:, None] * cells) if self.family.short else jnp.einsum("kdt,kt->kd", cells, q)
+            return sum_rows(q[:, None] * cells) if self.family.short else jnp.einsum("kdt,kt->kd", cells, q)
 
         moments = [total(masked(moment, seen)) for moment in self.family.moments(self._across_rows, x)]
         stats = {"count": q.sum(-1), "moments": moments}

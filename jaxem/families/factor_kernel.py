@@ -20,7 +20,7 @@ from jaxem.core.linalg import diagonal, diagonal_matrix, invert_unit_lower, matm
 from jaxem.core.pytree import Node, Params, epsilon, static
 from jaxem.families.gaussian_linalg import triangular
 from jaxem.families.packed import solve_rows
-from jaxem.families.row_sums import dot_rows, outer_rows
+from jaxem.families.row_sums import outer_rows, sum_rows
 
 
 class FactorParams(Params):
@@ -116,7 +116,7 @@ class FactorKernel(Kernel):
 
     def sums(self, x: Scores, q: Array) -> Stats:
         g = jnp.concatenate([jnp.ones_like(x.factors[:, :1]), x.factors], 1)
-        sums = {"count": q.sum(1), "cross": outer_rows(x.errors, g, q), "squares": dot_rows(q[:, None] * x.errors**2)}
+        sums = {"count": q.sum(1), "cross": outer_rows(x.errors, g, q), "squares": sum_rows(q[:, None] * x.errors**2)}
         if not self.missing:
             return sums | {"gram": outer_rows(g, g, q)[:, None]}
         known = jnp.concatenate([x.known, jnp.ones_like(x.known[:1])])

@@ -16,7 +16,6 @@ from jaxem.core.pytree import Node, Params, cast, epsilon, float_type, zeros_lik
 from jaxem.families.columnwise import column_means
 from jaxem.families.domains import POSITIVE, REAL
 from jaxem.families.regression import Pair, Regression
-from jaxem.families.row_sums import outer_rows
 from jaxem.priors.scalar import NormalInverseGamma
 
 
@@ -230,10 +229,11 @@ class ResidualKernel(Kernel):
         return self._moments(constant, offsets, (prior.mean - locations) / params.scale[:, None], strength)
 
     def _moments(self, constant: Array, offsets: Array, residuals: Array, weights: Array) -> Array:
-        # Fused with the concatenation, the parts would not be vectorised.
-        parts = lax.optimization_barrier([constant[:, None], matmul(self.whitening, offsets), residuals[:, None]])
-        v = jnp.concatenate(parts, 1)
-        return outer_rows(v, v, weights)
+        # A concatenation would not be vectorised.
+        first, *_, last = jnp.eye(len(offsets[0]) + 2, dtype=offsets.dtype)[..., None]
+        v = matmul(jnp.pad(self.whitening, [(0, 0), (1, 1), (0, 0)]), offsets)
+        v += first * constant[:, None] + last * residuals[:, None]
+        return (weights[:, None] * v) @ v.mT
 
     def noise(self) -> Array:
         params, eps = self.params, epsilon(self.whitening)

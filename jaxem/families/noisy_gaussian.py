@@ -17,7 +17,7 @@ from jaxem.families.gaussian_params import GaussianParams
 from jaxem.families.gaussian_structures import NormalParams
 from jaxem.families.gaussian_values import column_moments
 from jaxem.families.packed import border, pack, sweep, unpack
-from jaxem.families.row_sums import dot_rows
+from jaxem.families.row_sums import sum_rows
 
 Observed = tuple[Array, ...]
 """`(x, noise)` or `(x, noise, projection)`."""
@@ -65,8 +65,8 @@ class NoisyKernel(Kernel):
 
     def sums(self, x: _Solved, q: Array) -> Stats:
         i, j = np.tril_indices(len(x.pull))
-        excess = dot_rows(q * (x.pull[i] * x.pull[j] - x.precision))
-        return {"count": dot_rows(q), "first": dot_rows(q * x.pull).T, "excess": unpack(excess, len(x.pull)).T}
+        excess = sum_rows(q * (x.pull[i] * x.pull[j] - x.precision))
+        return {"count": sum_rows(q), "first": sum_rows(q * x.pull).T, "excess": unpack(excess, len(x.pull)).T}
 
     def statistics(self, sums: Stats) -> Stats:
         """Whitened by L, the noiseless row has mean Lᵀ T⁻¹ r and covariance I − Lᵀ T⁻¹ L."""

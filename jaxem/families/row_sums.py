@@ -12,15 +12,9 @@ def sum_rows(terms: Array) -> Array:
     return sum(others, first).sum(-1)
 
 
-def dot_rows(terms: Array) -> Array:
-    """The same sum as a product, which is faster where each term takes only a few loads."""
-    return terms @ jnp.ones(terms.shape[-1], terms.dtype)
-
-
 def outer_rows(a: Array, b: Array, q: Array) -> Array:
     """(k, m, n) Σ q a bᵀ, for (k, m, t) and (k, n, t) rows and (k, t) weights."""
     weighted = q[:, None] * a
-    # A thin matrix product wastes most of its lanes. XLA fuses `dot_rows` with its terms for rows of under 16 kB.
-    if a.shape[1] * b.shape[1] <= 144 and a.shape[-1] * a.dtype.itemsize < 2**14:
-        return dot_rows(weighted[:, :, None] * b[:, None])
+    if a.shape[1] * b.shape[1] <= 49:  # a matrix product this thin wastes most of its lanes
+        return sum_rows(weighted[:, :, None] * b[:, None])
     return weighted @ b.mT

@@ -16,7 +16,7 @@ from jaxem.families.gaussian_base import Elliptical, normal_offsets
 from jaxem.families.gaussian_estimate import hold
 from jaxem.families.gaussian_missing import Conditioned
 from jaxem.families.gaussian_values import column_moments
-from jaxem.families.row_sums import dot_rows
+from jaxem.families.row_sums import sum_rows
 
 _START_DF = 10.0
 _OUTLYING = 16.0  # a row's mean squared distance from the centre, in standard deviations
@@ -110,7 +110,7 @@ class StudentKernel(Kernel):
             sizes = self._sizes(x.rows).T
             powers = [term @ sizes for term in terms]
             return {"normal": self.normal.sums(x.rows, q, scaled), "powers": powers, "counts": q @ sizes}
-        return {"normal": self.normal.sums(x.rows, scaled), "powers": [dot_rows(term)[:, None] for term in terms]}
+        return {"normal": self.normal.sums(x.rows, scaled), "powers": [sum_rows(term)[:, None] for term in terms]}
 
     def statistics(self, sums: Stats) -> Stats:
         stats, powers = self.normal.statistics(sums["normal"]), sums["powers"]
@@ -162,7 +162,7 @@ class StudentT(Elliptical):
         return best.replace(params=StudentParams(best.params, self._hold_df(log_df)))
 
     def width(self, x: Array, k: int) -> int:
-        return max(super().width(x, k), 56)  # which keeps tiles short enough for `dot_rows` to fuse
+        return max(super().width(x, k), 56)  # longer tiles push the extra (k, t) arrays out of the cache
 
     def log_prior(self, params: StudentParams) -> Array | float:
         return super().log_prior(params.normal)
