@@ -209,7 +209,7 @@ class ComponentModel(Model):
 
         zero, zeros = jnp.zeros((), rows.dtype), jnp.zeros(self.num_components, rows.dtype)
         first = Update(params, zero, zero, zeros, zeros.astype(jnp.int32), jnp.array(True))
-        return lax.scan(repeat, first, length=4 if self.exact else 24)[0]
+        return lax.scan(repeat, first, length=self.family.most_repeats if self.exact else 24)[0]
 
     def log_likelihood(self, params: Tree, rows: Rows) -> Array:
         weights = rows.tiles.weights.reshape(-1)[: rows.size]
@@ -242,7 +242,11 @@ class ComponentModel(Model):
         if self.family.exact:
             return self
         units = self.units(rows)
-        return self.replace(family=self.family.centred(mean_row(units.x, units.weights, rows.axis_name)))
+        mean = mean_row(units.x, units.weights, rows.axis_name)
+        reach = jax.tree.map(lambda x, m: jnp.abs(jnp.nan_to_num(x.astype(m.dtype)) - m).max(0), units.x, mean)
+        return self.replace(
+            family=self.family.centred(mean, across(lax.pmax, lax.stop_gradient(reach), rows.axis_name))
+        )
 
     def chart(self, about: Tree, rows: Rows) -> Chart:
         """Coordinates around `about`. They cost a pass if the model is not exact."""

@@ -64,6 +64,10 @@ class Product(Family):
     def exact(self) -> bool:  # type: ignore[override]
         return all(member.exact for member in self.families.values())
 
+    @property
+    def most_repeats(self) -> int:  # type: ignore[override]
+        return max(member.most_repeats for member in self.families.values())
+
     def kernel(self, params: Named) -> Kernel:
         return ProductKernel(self._each("kernel", params))
 
@@ -201,8 +205,8 @@ class Product(Family):
     def map_parts(self, function: Callable[[Family, Tree, Stats], Any], params: Named, stats: Stats) -> Named:
         return self._each("map_parts", self._same(function), params, stats["members"])
 
-    def centred(self, mean: Named) -> Family:
-        return self.replace(families=self._each("centred", mean))
+    def centred(self, mean: Named, reach: Named) -> Family:
+        return self.replace(families=self._each("centred", mean, reach))
 
     def units(self, params: Named) -> Named:
         return self._each("units", params)
