@@ -42,11 +42,28 @@ class _Side(Node):
     floored: Array
 
 
-def probe(model: RowwiseModel, rows: Rows, params: Tree, sizes: Array, parted: Array, neighbour: Array) -> Trials:
-    """The trials at a fit with these (k,) shares. `parted` is (u,): whose second half a unit starts in, or -1."""
-    index, tiled = jnp.arange(len(neighbour))[:, None], chop(parted, -1, *rows.tiles.weights.shape)
+def probe(
+    model: RowwiseModel, rows: Rows, params: Tree, sizes: Array, parted: Array, neighbour: Array, regroup: Array
+) -> Trials:
+    """The trials at a fit whose components have these (k,) shares.
+
+    Args:
+        parted: (u,) the component whose second half a unit starts in, or -1.
+        regroup: Each first half also takes the place of the neighbour, so a split adds no component.
+    """
+    index, tiled = jnp.arange(len(sizes))[:, None], chop(parted, -1, *rows.tiles.weights.shape)
     fit = _Side(params, sizes, jnp.zeros(len(sizes), jnp.int32))
     ballast = _BALLAST / jnp.maximum(rows.count * sizes[:, None], 1)
+
+    def replaced(own: Array) -> tuple[Array, Array]:
+        """What each split and each merge takes the place of."""
+        pair = own + own[neighbour]
+        return jnp.where(regroup, pair, own), pair
+
+    def densities(odds: Array, q: Array) -> tuple[Array, Array]:
+        """(k, t) each row's density after each split and each merge. These and `odds` are relative to the fit's."""
+        whole, pair = replaced(q)
+        return jnp.maximum(1 - whole, 1e-30) + odds[0] + odds[1], jnp.maximum(1 - pair, 1e-30) + odds[2]
 
     def refit(own: _Side, first: Array) -> _Side:
         side = lax.axis_index(_FOUR)
@@ -54,8 +71,9 @@ def probe(model: RowwiseModel, rows: Rows, params: Tree, sizes: Array, parted: A
         def assign(logits: Array, tile: Tile) -> tuple[Array, Array]:
             q, log_prob = softmax(lax.all_gather(logits, _FOUR)[3])
             odds = own.sizes.sum() * jnp.exp(jnp.minimum(logits - log_prob, 60))
-            opening = jnp.where(side == 2, q + q[neighbour], q * ((tiled[tile.index] == index) == (side == 1)))
-            split, merged = _densities(lax.all_gather(odds, _FOUR), q, neighbour)
+            (whole, pair), second = replaced(q), q * (tiled[tile.index] == index)
+            opening = jnp.where(side == 0, whole - second, jnp.where(side == 1, second, pair))
+            split, merged = densities(lax.all_gather(odds, _FOUR), q)
             own_q = jnp.where(first, opening, odds / jnp.where(side < 2, split, merged))
             return (own_q + ballast * q) * tile.weights, log_prob
 
@@ -71,16 +89,11 @@ def probe(model: RowwiseModel, rows: Rows, params: Tree, sizes: Array, parted: A
     logits = jax.vmap(model.rough_logits, (0, None))(end.params, rows) + jnp.log(end.sizes.sum(1))[:, None, None]
     units, (q, log_prob) = model.units(rows), softmax(logits[3])
     odds, shares = jnp.exp(jnp.minimum(logits - log_prob, 60)), units.weights / rows.total
-    split, merged = _densities(odds, q, neighbour)
+    (split, merged), (whole, pair) = densities(odds, q), replaced(sizes)
     # A trial must pay for any weight that it takes from the others.
-    gain = jnp.log(split) @ shares - (end.sizes[0] + end.sizes[1] - sizes)
-    loss = end.sizes[2] - sizes - sizes[neighbour] - jnp.log(merged) @ shares
+    gain = jnp.log(split) @ shares - (end.sizes[0] + end.sizes[1] - whole)
+    loss = end.sizes[2] - pair - jnp.log(merged) @ shares
 
     sound = jnp.sum(odds[:2] / split, -1, where=shares > 0) >= model.family.min_rows(units.x)
     sound &= end.floored[:2] <= common_floors(end.floored[2], model.active)
     return Trials(jnp.where(sound.all(0), jnp.nan_to_num(gain), 0), logits[:2], jnp.nan_to_num(loss))
-
-
-def _densities(odds: Array, q: Array, neighbour: Array) -> tuple[Array, Array]:
-    """(k, t) each row's density after each split and after each merge. These and `odds` are relative to the fit's."""
-    return jnp.maximum(1 - q, 1e-30) + odds[0] + odds[1], jnp.maximum(1 - q - q[neighbour], 1e-30) + odds[2]

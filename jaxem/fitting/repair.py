@@ -64,40 +64,59 @@ def measured_repair(
 
     def melt() -> Array:
         """A small component fits its own rows so well that EM never trades one. Tempering frees them."""
-        return fit.logits * jnp.array([0.5, 0.3, 0.7], noise.dtype)[failures // 5 % 3]
+        return fit.logits * jnp.array([0.5, 0.3, 0.7], noise.dtype)[failures // 8 % 3]
 
-    logits = lax.cond(failures % 5 == 3, melt, lambda: _best_moves(probe, space, fit, active, failures, noise))
+    logits = lax.cond(failures % 8 == 5, melt, lambda: _best_moves(probe, space, fit, active, failures, noise))
     return softmax(jnp.maximum(jnp.nan_to_num(logits, nan=-jnp.inf), -1e30))[0] * active[:, None]
 
 
 def _best_moves(
     probe: Callable[..., Trials], space: Space, fit: Fit, active: Array, failures: Array, noise: Array
 ) -> Array:
-    """(k, u) logits after the splits that gain most have been paired with the merges that lose least."""
+    """(k, u) logits after some components have each left to take the second half of another."""
     logits, (k, u) = fit.logits, fit.logits.shape
     owner, members, surprise = _members(logits, space)
     side, _, cap = _split(space.points[failures % 2], owner, members, surprise, noise[:u])
     # A small cluster in the skirts of a large one starts best from the rows that fit worst.
     spread, kind = jnp.sqrt((members @ surprise**2) / members.sum(1))[owner], noise[u : u + k][owner]
     side = jnp.where(kind < 0.55, jnp.where(kind < 0.35, side, cap), surprise > 5.5 * (kind - 0.55) * spread)
+    chance, regroup = noise[u + k : u + 2 * k], failures % 4 == 3
     sizes, confused = _confusion(logits, space.shares)
     neighbour = arg_max(confused)
-    trials = probe(sizes, jnp.where(side, owner, -1), neighbour)
+    side ^= regroup & (chance < 0.5)[owner]
+    trials = probe(sizes, jnp.where(side, owner, -1), neighbour, regroup)
 
+    partner = lax.cond(
+        regroup,
+        lambda: _regroupings(jnp.where(active & active[neighbour], trials.gain, 0), neighbour),
+        lambda: _trades(trials, fit, active, neighbour, failures, chance),
+    )
+    splits = partner != jnp.arange(k)
+    takes = splits[:, None] & (partner[:, None] == jnp.arange(k))
+    stayed = jnp.where(splits[:, None], trials.halves[0], logits)
+    return jnp.where(takes.any(0)[:, None], trials.halves[1][arg_max(takes)], stayed)
+
+
+def _trades(trials: Trials, fit: Fit, active: Array, neighbour: Array, failures: Array, chance: Array) -> Array:
+    """`_partners` that pair the splits that gain most with the merges that lose least."""
     gain = jnp.where(active & ~fit.flawed, trials.gain - fit.optimism, -jnp.inf)
     loss = jnp.where(fit.flawed, -jnp.inf, trials.loss - fit.optimism)
     # Trials overstate a loss, since the other components would adapt too. So one move is made even if none pays.
     hopeless = (failures > 0) & (gain.max() < jnp.where(active, loss, jnp.inf).min())
-    loss *= jnp.where(hopeless & (loss > 0), 0.3 + noise[u + k : u + 2 * k], 1)
+    loss *= jnp.where(hopeless & (loss > 0), 0.3 + chance, 1)
     may_leave, order = _order_of_leaving(loss, fit.flawed, active, neighbour)
     pays = (order[:, None] == _rank(-gain)) & (gain > loss[:, None]) & may_leave[:, None]
     leaves = may_leave & (order < jnp.clip(pays.sum() // (1 + failures), 1, active.sum() // 2))
-    heirs = jnp.any((leaves & ~fit.flawed)[:, None] & (neighbour[:, None] == jnp.arange(k)), 0)
-    partner = _partners(leaves, order, jnp.where(leaves, -jnp.inf, jnp.where(heirs, jnp.minimum(gain, 0), gain)))
+    heirs = jnp.any((leaves & ~fit.flawed)[:, None] & (neighbour[:, None] == jnp.arange(len(gain))), 0)
+    return _partners(leaves, order, jnp.where(leaves, -jnp.inf, jnp.where(heirs, jnp.minimum(gain, 0), gain)))
 
-    splits = partner != jnp.arange(k)
-    source = arg_max(splits[:, None] & (partner[:, None] == jnp.arange(k)))
-    return jnp.where(leaves[:, None], trials.halves[1][source], jnp.where(splits[:, None], trials.halves[0], logits))
+
+def _regroupings(gain: Array, neighbour: Array) -> Array:
+    """`_partners` for the neighbours that gain by sharing their rows anew. A component joins only its best pair."""
+    index, order = jnp.arange(len(gain), dtype=jnp.int32), _rank(-gain)
+    pairs = jnp.stack([index, neighbour])
+    beaten = jnp.any((pairs[:, None, :, None] == pairs[:, None]) & (order < order[:, None]), (0, 1, 3))
+    return jnp.where((gain > 0) & ~beaten, neighbour, index)
 
 
 def _members(logits: Array, space: Space) -> tuple[Array, Array, Array]:

@@ -11,7 +11,7 @@ from jaxem.algorithms.squarem import Squarem
 from jaxem.core.assign import softmax
 from jaxem.core.control import any_lane
 from jaxem.core.latent import ComponentModel
-from jaxem.core.pytree import Node, Tree, select, zeros_like
+from jaxem.core.pytree import Node, Tree, epsilon, select, zeros_like
 from jaxem.core.rows import Rows
 from jaxem.core.rowwise import RowwiseModel
 from jaxem.fitting.driver import Plan, begin, conclude, drive, finish
@@ -88,7 +88,7 @@ def search(model: ComponentModel, rows: Rows, key: Array, plan: Plan, method: in
         optimism = jnp.zeros(k, rows.dtype) if size is None else _optimism(model, result.params, state.space, logits)
         result = result.replace(flaw=jnp.maximum(result.flaw, flaw.max()))
         entry = _Entry(result, energy + optimism.sum(), Fit(logits, flaw > 0, optimism))
-        return entry, margin + 4 * run.state.noise
+        return entry, margin + 4 * epsilon(energy) * (1 + jnp.abs(energy))
 
     def resample(state: _Search) -> _Search:
         """Draw a sample that favours what the best fit explains badly. The next run scores that fit on it."""
@@ -136,7 +136,7 @@ def _effort(model: ComponentModel, rows: Rows, size: int | None, measures: bool)
     if model.num_components == 1:
         return 1, 1
     if measures:  # a trial finds a small, hidden cluster about one time in four
-        return 2, jnp.minimum(4 + model.active.sum() // 2, 20)
+        return 2, jnp.minimum(4 + model.active.sum() // 2, 24)
     if size is None:
         runs = min(max(2**21 // (rows.size * model.width(jax.eval_shape(Rows.data, rows))), 10), 30)
     else:  # about as much work as the last run on all rows
