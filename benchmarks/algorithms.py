@@ -15,8 +15,8 @@ from benchmarks.timing import per_iteration, seconds, table, warm
 ROWS = 100_000
 LONGEST = 4000  # steps
 PICTURE = Path(__file__).parent.parent / "docs" / "algorithms.png"
-SPREADS = {"overlapping": 1.0, "separated": 5.0}  # one shape, so that the two share their compilations
-PLAIN_STEPS = {"overlapping": 800, "separated": 20}
+SPREADS = {"overlapping": 1.0, "separated": 5.0, "separated, from random rows": 5.0}
+PLAIN_STEPS = 800
 MANY_COMPONENTS = [(8, "full", 2.5), (4, "diag", 6.0), (32, "diag", 0.9)]  # d, structure, spread
 
 
@@ -46,8 +46,10 @@ def to_the_optimum():
     rows, counts = [], []
     for name, spread in SPREADS.items():
         x, start = problem(ROWS, 8, 8, "full", spread=spread)
+        if "random" in name:
+            start = start._replace(means=x[:8])
         race, ours = Race(x, start), [jaxem.Squarem(), jaxem.QuasiNewton()]
-        plain, accelerated = race.run(jaxem.EM(), PLAIN_STEPS[name]), [race.run(algorithm) for algorithm in ours]
+        plain, accelerated = race.run(jaxem.EM(), PLAIN_STEPS), [race.run(algorithm) for algorithm in ours]
         optimum = min(float(result.log_likelihood) for result in accelerated)
         goal = min(optimum - 1, float(plain.log_likelihood))  # if EM falls short, the peers get the benefit
         steps = race.steps_to(plain, goal)

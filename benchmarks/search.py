@@ -63,7 +63,7 @@ def default_calls(name, x, k, seeds=3, **options):
 
 def times():
     yield default_calls("iris, k = 3, against n_init=10", load_iris().data, 3, n_init=10)
-    for n, d, k in ((100_000, 4, 6), (200_000, 16, 10), (1_000_000, 2, 5)):
+    for n, d, k in ((100_000, 4, 6), (200_000, 16, 10), (1_000_000, 2, 5), (200_000, 5, 32)):
         for name, gap in (("overlapping", 3), ("separated", 12)):
             x = generate(np.random.default_rng(1), n, d, k, gap, units=False)[0]
             yield default_calls(f"{n:,} × {d}, k = {k}, {name}", x, k, seeds=1)

@@ -126,6 +126,15 @@ def test_a_negative_binomial_reaches_the_poisson_limit(rng):
     assert_allclose(result.log_likelihood, stats.poisson.logpmf(x, x.mean(0)).sum(), atol=0.02)
 
 
+@pytest.mark.parametrize("algorithm", [jaxem.Incremental(4), jaxem.Online(100)], ids=["Incremental", "Online"])
+def test_a_negative_binomial_is_fitted_from_statistics_in_parts(algorithm, rng, key):
+    x = rng.negative_binomial(2, 0.2, 400)
+    model, params = one(jaxem.NegativeBinomial(), mean=[1.0], dispersion=[1e-3])
+    result = jaxem.fit(model, x, init=params, key=key, algorithm=algorithm)
+    best = optimize.minimize_scalar(lambda n: -stats.nbinom.logpmf(x, n, n / (n + x.mean())).sum(), bounds=(0.1, 50))
+    assert_allclose(result.log_likelihood, -best.fun, atol=0.02)
+
+
 def test_a_negative_binomial_step_climbs_from_anywhere(rng):
     mean, size = 10 ** rng.uniform(-1, 4, 300), 10 ** rng.uniform(-1, 4, 300)
     x = rng.negative_binomial(size, size / (size + mean), (40, 300))

@@ -15,8 +15,8 @@ from jax import Array, lax
 from jaxem.core.family import Estimate
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.pytree import Tree, cast, epsilon
+from jaxem.core.row_sums import sum_rows
 from jaxem.families.columnwise import Columnwise, num_columns
-from jaxem.families.row_sums import sum_rows
 
 Arrays = Sequence[Array]
 

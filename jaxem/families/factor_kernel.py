@@ -18,9 +18,9 @@ from jax import Array
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.linalg import diagonal, diagonal_matrix, invert_unit_lower, matmul, matvec
 from jaxem.core.pytree import Node, Params, epsilon, static
+from jaxem.core.row_sums import outer_rows, sum_rows
 from jaxem.families.gaussian_linalg import triangular
 from jaxem.families.packed import solve_rows
-from jaxem.families.row_sums import outer_rows, sum_rows
 
 
 class FactorParams(Params):

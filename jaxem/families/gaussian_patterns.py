@@ -10,9 +10,9 @@ from jax import Array, lax
 from jaxem.core.kernel import Stats
 from jaxem.core.linalg import matmul, matvec
 from jaxem.core.pytree import epsilon
+from jaxem.core.row_sums import outer_rows, sum_rows
 from jaxem.families.gaussian_kernels import CentredKernel, condition_limit
 from jaxem.families.gaussian_missing import HALF_LOG_TAU, Conditioned, MissingKernel, hidden_projectors
-from jaxem.families.row_sums import outer_rows, sum_rows
 
 MOST_COLUMNS = 10  # and so 1,024 patterns
 

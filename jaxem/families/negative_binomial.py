@@ -42,7 +42,6 @@ class NegativeBinomial(CellFamily):
 
     A dispersion of 0 is the Poisson limit. It has no sufficient statistic, so the M-step takes a Newton step
     that is held to where the likelihood is sure to rise.
-
     """
 
     params_type = NegativeBinomialParams

@@ -11,13 +11,13 @@ from jaxem.core.family import Family, Faults, any_in_row, as_matrix
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.linalg import diagonal, diagonal_matrix, ldl, matmul, matvec
 from jaxem.core.pytree import Node, Tree, epsilon
+from jaxem.core.row_sums import sum_rows
 from jaxem.families.gaussian_base import Elliptical, normal_offsets
 from jaxem.families.gaussian_impute import by_tiles
 from jaxem.families.gaussian_params import GaussianParams
 from jaxem.families.gaussian_structures import NormalParams
 from jaxem.families.gaussian_values import column_moments
 from jaxem.families.packed import border, pack, sweep, unpack
-from jaxem.families.row_sums import sum_rows
 
 Observed = tuple[Array, ...]
 """`(x, noise)` or `(x, noise, projection)`."""

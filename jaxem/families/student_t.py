@@ -11,12 +11,12 @@ from jaxem.core.control import is_concrete
 from jaxem.core.family import Estimate, Family, Values, as_floats
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.pytree import Node, Params, Tree, epsilon
+from jaxem.core.row_sums import sum_rows
 from jaxem.families import student_t_df as tails
 from jaxem.families.gaussian_base import Elliptical, normal_offsets
 from jaxem.families.gaussian_estimate import hold
 from jaxem.families.gaussian_missing import Conditioned
 from jaxem.families.gaussian_values import column_moments
-from jaxem.families.row_sums import sum_rows
 
 _START_DF = 10.0
 _OUTLYING = 16.0  # a row's mean squared distance from the centre, in standard deviations
