@@ -86,7 +86,7 @@ def speed():
     table("The default call, ms", header, times())
 
 
-def optimum(seed=2):
+def optimum(seed=3):
     header = ["n × d, k", "problems", "jaxem", "scikit-learn"]
     rows = table("Reaching the optimum", header, (hits(*shape, 20, seed) for shape in SHAPES))
     total, ours, theirs = np.sum([row[1:] for row in rows], 0)

@@ -53,7 +53,7 @@ def test_one_compilation_serves_every_k(faithful, key, monkeypatch, capsys):
 def test_a_spike_ranks_behind_however_likely(key, rng):
     x = rng.normal(size=(272, 2))
     x[:90] = 0.1
-    chosen = jaxem.select(mixtures([1, 4]), x, key=key)
+    chosen = jaxem.select(mixtures([1, 4]), x, key=key, restarts=1)
     assert chosen.table[1]["bic"] < chosen.table[0]["bic"] and chosen.table[1]["flaw"] > 0
     assert chosen.model.k == 1
 

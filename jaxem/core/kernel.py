@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxem.core.linalg import matmul
 from jaxem.core.pytree import Node, Tree
+from jaxem.core.row_sums import sum_rows
 
 Stats = dict[str, Any]
 
@@ -65,7 +66,6 @@ class LinearKernel(Kernel):
 
     def sums(self, x: Tree, q: Array) -> Array:
         """(f, k) weighted sums of the features."""
-        if len(x) * len(q) <= 8 and x.shape[1] % 8 == 0:  # too thin for a matrix product to pay
-            parts = zip(jnp.split(x[:, None], 8, -1), jnp.split(q[None], 8, -1), strict=True)
-            return jnp.sum(sum(features * weights for features, weights in parts), -1)
+        if len(x) * len(q) <= 8:  # too thin for a matrix product to pay
+            return sum_rows(x[:, None] * q)
         return x @ q.T
