@@ -46,14 +46,14 @@ def exact(x, *values):
 
 
 def default_calls(name, x, k, seeds=3, **options):
-    """Mean times and the least lead in log-likelihood, over a few seeds."""
+    """The mean of the better of two times, and the least lead in log-likelihood, over a few seeds."""
     model, device, rows = jaxem.Mixture(jaxem.Gaussian(), k), jnp.asarray(x), []
     for seed in range(seeds):
         key, peer = jax.random.key(seed), GaussianMixture(k, random_state=seed, **options)
         params = jaxem.fit(model, device, key=key).params
         peer.fit(x[:1000])
-        ours = seconds(lambda: jaxem.fit(model, device, key=key))  # noqa: B023
-        theirs = seconds(lambda: peer.fit(x))  # noqa: B023
+        calls = lambda: jaxem.fit(model, device, key=key), lambda: peer.fit(x)  # noqa: B023
+        ours, theirs = np.min([[seconds(call) for call in calls] for _ in range(2)], 0)
         lead = exact(x, params.weights, params.components.mean, params.components.covariance)
         lead -= exact(x, peer.weights_, peer.means_, peer.covariances_)
         rows.append((ours, theirs, lead))

@@ -135,8 +135,8 @@ def _effort(model: ComponentModel, rows: Rows, size: int | None, measures: bool)
     """How many fresh starts to make, and how many repairs may fail on end. Cheap runs allow more."""
     if model.num_components == 1:
         return 1, 1
-    if measures:  # a trial finds a small, hidden cluster about one time in four
-        return 2, jnp.minimum(4 + model.active.sum() // 2, 24)
+    if measures:  # a trial finds a small, hidden cluster about one time in four; a sample may not show it at all
+        return 2, jnp.minimum(4 + model.active.sum() // 2, 24 if size is None else 10)
     if size is None:
         runs = min(max(2**21 // (rows.size * model.width(jax.eval_shape(Rows.data, rows))), 10), 30)
     else:  # about as much work as the last run on all rows
