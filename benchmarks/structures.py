@@ -30,24 +30,24 @@ def em(model, params, rows, steps):
         return jax.lax.fori_loop(0, steps, lambda _, params: model.update(params, rows).params, params)
 
 
-def iteration(family, x, start):
-    """Milliseconds, from the start's weights, means and unit covariances."""
+def timer(family, x, start):
+    """A function that times an iteration in ms, from the start's weights, means and unit covariances."""
     model, values = jaxem.Mixture(family, len(start.weights)), {"mean": start.means, "cholesky": start.covariances}
     if isinstance(family, jaxem.StudentT):
         values["df"] = 10.0
     params, rows = model.params(weights=start.weights, components=values), jaxem.prepare(model, x)
     params = jax.tree.map(lambda leaf: leaf.astype(rows.dtype), params)
-    return 1e3 * per_iteration(lambda steps: em(model, params, rows, steps), repeats=1)
+    return lambda: 1e3 * per_iteration(lambda steps: em(model, params, rows, steps), 0.06, repeats=1)
 
 
 def beside_the_plain_gaussian(shape, cases):
     x, start = problem(*shape, "full")
     holes = jnp.asarray(np.where(np.random.default_rng(1).random(x.shape) < 0.1, np.nan, x))
     x = jnp.asarray(x)
-    plain = functools.cache(lambda name: iteration(jaxem.Gaussian(name), x, start))
+    plain = functools.cache(lambda name: timer(jaxem.Gaussian(name), x, start))
     for name, family in cases.items():
-        ours = iteration(family, holes if family.missing else x, start)
-        base = plain("full" if family.has_slopes else "diag")
+        pair = timer(family, holes if family.missing else x, start), plain("full" if family.has_slopes else "diag")
+        ours, base = np.median([[time() for time in pair] for _ in range(5)], 0)  # in turn, as the machine swings
         yield [name, ours, base, ours / base, "≤ 8" if family.missing else "≤ 1.5"]
 
 
@@ -69,7 +69,7 @@ def deconvolution(n=50_000, d=4, k=8):
     theirs = 1e3 * per_iteration(with_pygmmis(x, noise, start), repeats=1)
     for dtype in (np.float32, np.float64):
         with jax.enable_x64(dtype == np.float64):
-            ours = iteration(jaxem.NoisyGaussian(), (jnp.asarray(x, dtype), jnp.asarray(noise, dtype)), start)
+            ours = timer(jaxem.NoisyGaussian(), (jnp.asarray(x, dtype), jnp.asarray(noise, dtype)), start)()
         yield [f"{n:,} × {d}, k = {k}, jaxem in {np.dtype(dtype)}", ours, theirs, theirs / ours, "≥ 4"]
 
 
