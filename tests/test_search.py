@@ -55,7 +55,9 @@ def test_trials_measure_what_a_split_a_merge_and_a_regrouping_are_worth(rng):
 
     model, owner = jaxem.Mixture(jaxem.Gaussian(), 3), np.array([0, 0, 1, 2])[z]
     params = jaxem.m_step(model, jaxem.init(model, x, key=jax.random.key(0)), x, np.eye(3)[owner])
-    run = jax.jit(partial(probe, model, jaxem.prepare(model, x), params, params.weights))
+    run = partial(probe, model, jaxem.prepare(model, x), params, params.weights)
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("rows",))  # as within the search of sharded rows
+    run = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=jax.P(), out_specs=jax.P()))
     parted, neighbour, now = np.where(z == 0, 0, -1), np.array([1, 0, 1]), worth([0, 1], 2, 3)
     plain, regrouped = run(parted, neighbour, False), run(parted, neighbour, True)
     # The ballast of the halves costs a far cluster some of its gain.

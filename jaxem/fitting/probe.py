@@ -17,7 +17,6 @@ from jaxem.fitting.soundness import common_floors
 
 _ROUNDS = 8
 _BALLAST = 0.25  # rows' worth of its parent that a half keeps, so that it cannot collapse
-_FOUR = "jaxem_trials"
 
 
 class Trials(Node):
@@ -40,6 +39,17 @@ class _Side(Node):
     params: Tree
     sizes: Array
     floored: Array
+
+
+@jax.custom_batching.custom_vmap
+def _all_four(own: Array) -> Array:
+    """The values of all the mixtures in the enclosing `vmap`. `lax.all_gather` fails there inside `shard_map`."""
+    return jnp.stack([own] * 4)
+
+
+@_all_four.def_vmap
+def _gather(axis_size: int, batched: list[bool], each: Array) -> tuple[Array, bool]:
+    return each, False
 
 
 def probe(
@@ -65,15 +75,13 @@ def probe(
         whole, pair = replaced(q)
         return jnp.maximum(1 - whole, 1e-30) + odds[0] + odds[1], jnp.maximum(1 - pair, 1e-30) + odds[2]
 
-    def refit(own: _Side, first: Array) -> _Side:
-        side = lax.axis_index(_FOUR)
-
+    def refit(own: _Side, side: Array, first: Array) -> _Side:
         def assign(logits: Array, tile: Tile) -> tuple[Array, Array]:
-            q, log_prob = softmax(lax.all_gather(logits, _FOUR)[3])
+            q, log_prob = softmax(_all_four(logits)[3])
             odds = own.sizes.sum() * jnp.exp(jnp.minimum(logits - log_prob, 60))
             (whole, pair), second = replaced(q), q * (tiled[tile.index] == index)
             opening = jnp.where(side == 0, whole - second, jnp.where(side == 1, second, pair))
-            split, merged = densities(lax.all_gather(odds, _FOUR), q)
+            split, merged = densities(_all_four(odds), q)
             own_q = jnp.where(first, opening, odds / jnp.where(side < 2, split, merged))
             return (own_q + ballast * q) * tile.weights, log_prob
 
@@ -83,7 +91,7 @@ def probe(
         return jax.tree.map(lambda still, moved: jnp.where(side == 3, still, moved), fit, new)
 
     def one_round(number: Array, sides: _Side) -> _Side:
-        return jax.vmap(refit, (0, None), axis_name=_FOUR)(sides, number == 0)
+        return jax.vmap(refit, (0, 0, None))(sides, jnp.arange(4), number == 0)
 
     end = lax.fori_loop(0, _ROUNDS, one_round, jax.tree.map(lambda leaf: jnp.stack([leaf] * 4), fit))
     logits = jax.vmap(model.rough_logits, (0, None))(end.params, rows) + jnp.log(end.sizes.sum(1))[:, None, None]
