@@ -15,7 +15,7 @@ from jaxem.algorithms.gradient import Gradient
 from jaxem.algorithms.squarem import Squarem
 from jaxem.core.control import QUICK_CODE, compiled, is_concrete, runs_now
 from jaxem.core.data import Data
-from jaxem.core.entry import as_key, enter, explain, over_rows, read
+from jaxem.core.entry import as_key, enter, explain, is_false, over_rows, read
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
 from jaxem.core.options import positive_integer
@@ -242,7 +242,7 @@ def init(model: Model, data: Any, *, key: Array, method: str = "kmeans") -> Tree
     """Starting parameters, by "kmeans", "kmeans++", "random_rows" or "random_partition"."""
     data = read(model, data)
     params, valid = _init(model, data, as_key(key, "init"), method_number(method), layout_of(data))
-    if is_concrete(valid) and not valid:
+    if is_false(valid):
         explain(model, data)
     return params
 
