@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.algorithms.base import Algorithm
+from jaxem.algorithms.default import default_algorithm
 from jaxem.algorithms.em import EM
 from jaxem.algorithms.gradient import Gradient
 from jaxem.algorithms.squarem import Squarem
@@ -89,6 +90,7 @@ def fit(
     """
     if derivative == "unrolled" and algorithm is None:
         algorithm = EM()  # the length of an extrapolation is not a smooth function of the data
+    algorithm = default_algorithm(model) if algorithm is None else algorithm
     plan = make_plan(algorithm, tol, max_steps, stop, history, record, progress)
     result = fit_to_plan(model, data, plan, key, init, restarts, derivative, axis_name)
     if is_concrete(result):
