@@ -25,6 +25,7 @@ from jaxem.analysis.summary import summary
 from jaxem.core.data import Data, pad
 from jaxem.core.family import Estimate, Family
 from jaxem.core.kernel import Kernel
+from jaxem.core.model import Model, Statistics, Update
 from jaxem.core.pytree import Params
 from jaxem.families.bernoulli import Bernoulli
 from jaxem.families.beta import Beta
@@ -109,6 +110,7 @@ __all__ = [
     "LogNormal",
     "LogisticRegression",
     "Mixture",
+    "Model",
     "Multinomial",
     "NegativeBinomial",
     "NoisyGaussian",
@@ -122,10 +124,12 @@ __all__ = [
     "Sparse",
     "Squarem",
     "State",
+    "Statistics",
     "Status",
     "Stochastic",
     "StudentT",
     "Uniform",
+    "Update",
     "VonMisesFisher",
     "aic",
     "align",

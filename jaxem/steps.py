@@ -22,25 +22,32 @@ from jaxem.core.tiling import Use, few_maxima
 T = TypeVar("T")
 
 
-def e_step(model: Model, params: Tree, data: Any) -> Tree:
-    """The q that minimises the free energy: the posterior of each row's hidden variable, (n, k) for a mixture."""
+def e_step(model: Model, params: Tree, data: Any, *, key: Array | None = None) -> Tree:
+    """The q that minimises the free energy: the posterior of each row's hidden variable, (n, k) for a mixture.
+
+    `key` is for a model whose E-step draws.
+    """
+    if require_model(model, "e_step").draws:
+        return call(_drawn_posterior, model, params, data, as_key(key, "This model's e_step"))
     return call(_posterior, model, params, data, local=True, use=Use.EACH)
 
 
 def m_step(model: Model, params: Tree, data: Any, q: Tree) -> Tree:
     """The parameters that minimise the free energy for this q. An empty component keeps those in `params`."""
-    if isinstance(model, ComponentModel):
+    if require_model(model, "m_step").num_components:
         return call_with_q(_m_step, model, params, data, q)
-    return call(_maximize_given, model, params, data, q)
+    return call(_maximize_given, model, params, data, q, local=True)
 
 
-def free_energy(model: ComponentModel, params: Tree, data: Any, q: Tree) -> Array:
+def free_energy(model: Model, params: Tree, data: Any, q: Tree) -> Array:
     """F(q, θ), the weighted mean over rows of Σ q(z) · [log q(z) − log p(x, z)], less log p(θ) / total weight.
 
     It bounds the mean negative log-likelihood from above, and touches it when q is the posterior
-    (Neal and Hinton, 1998).
+    (Neal and Hinton, 1998). The data of a `CustomModel` count as one row, so it gives its `free_energy` as it is.
     """
-    return call_with_q(_free_energy, require_components(model, "free_energy"), params, data, q)
+    if require_model(model, "free_energy").num_components:
+        return call_with_q(_free_energy, model, params, data, q)
+    return call(_own_free_energy, model, params, data, q)
 
 
 def free_energy_terms(model: ComponentModel, params: Tree, data: Any, q: Tree) -> Terms:
@@ -53,25 +60,25 @@ def kl_gap(model: ComponentModel, params: Tree, data: Any, q: Tree) -> Array:
     return call_with_q(_kl_gap, require_components(model, "kl_gap"), params, data, q)
 
 
-def statistics(model: ComponentModel, params: Tree, data: Any, *, about: Tree = None) -> Statistics:
+def statistics(model: Model, params: Tree, data: Any, *, about: Tree = None) -> Statistics:
     """The E-step at `params`, summed over the rows without an (n, k) array.
 
     The statistics are centred on the anchor `about`, by default `params`. Those with one anchor add.
     """
-    return call(_statistics, require_components(model, "statistics"), params, data, about, local=True)
+    return call(_statistics, require_rows(model, "statistics"), params, data, about, local=True)
 
 
 @compiled()
-def maximize(model: ComponentModel, about: Tree, stats: Statistics) -> Tree:
+def maximize(model: Model, about: Tree, stats: Statistics) -> Tree:
     """The M-step, from statistics that are centred on `about`."""
-    if not require_components(model, "maximize").exact:
+    if not require_rows(model, "maximize").exact:
         raise ValueError("This model's M-step must reread the data, so statistics are not enough. Use jaxem.m_step.")
     return model.maximize(model.constrain(cast(about, stats.weight.dtype)), stats).params
 
 
-def log_prob(model: ComponentModel, params: Tree, data: Any) -> Array:
+def log_prob(model: Model, params: Tree, data: Any) -> Array:
     """(n,) log-likelihood of each row, unweighted."""
-    return call(_log_prob, require_components(model, "log_prob"), params, data, local=True, use=Use.EACH)
+    return call(_log_prob, require_rows(model, "log_prob"), params, data, local=True, use=Use.EACH)
 
 
 def predict(model: ComponentModel, params: Tree, data: Any) -> Array:
@@ -86,16 +93,16 @@ def sample(model: ComponentModel, params: Tree, n: int, *, key: Array, given: An
 
 
 @compiled()
-def values(model: ComponentModel, params: Tree) -> Values:
+def values(model: Model, params: Tree) -> Values:
     """The natural values as a nested dict, which `model.params(**values)` takes back."""
-    check_params(require_components(model, "values"), params)
+    check_params(require_model(model, "values"), params)
     return model.values(model.constrain(params))
 
 
 @compiled()
-def num_params(model: ComponentModel, params: Tree) -> Array:
+def num_params(model: Model, params: Tree) -> Array:
     """The number of free parameters."""
-    check_params(require_components(model, "num_params"), params)
+    check_params(require_model(model, "num_params"), params)
     return model.num_params(params)
 
 
@@ -104,19 +111,40 @@ def prepare(model: Model, data: Any) -> Rows:
     return call(_rows, model, None, data, use=Use.MANY)
 
 
-def require_components(model: Any, user: str) -> ComponentModel:
-    """The model, if it is one that `user` has a meaning for."""
-    if isinstance(model, ComponentModel):
+def require_model(model: Any, user: str) -> Model:
+    """The model, if it is one."""
+    if isinstance(model, Model):
         return model
-    advice = " A CustomModel has fit, init, e_step and m_step." if isinstance(model, Model) else ""
     raise ValueError(
-        f"{user} needs a model with components, such as jaxem.Mixture(jaxem.Gaussian(), 3), "
-        f"not a {type(model).__name__}.{advice}"
+        f"The first argument must be a model: {user} needs a model with components, such as "
+        f"jaxem.Mixture(jaxem.Gaussian(), 3), or one of your own, not a {type(model).__name__}."
     )
 
 
-def check_params(model: ComponentModel, params: Tree) -> None:
+def require_rows(model: Any, user: str) -> Model:
+    """The model, if its log-likelihood is a sum over rows."""
+    if require_model(model, user).has_rows:
+        return model
+    raise ValueError(
+        f"{user} needs a model with components or with rows, but the functions of this {type(model).__name__} see "
+        "the data as a whole. Write it with CustomModel.per_row."
+    )
+
+
+def require_components(model: Any, user: str) -> ComponentModel:
+    """The model, if it has components."""
+    if isinstance(model, ComponentModel):
+        return model
+    raise ValueError(
+        f"{user} needs a model with components, such as jaxem.Mixture(jaxem.Gaussian(), 3), "
+        f"not a {type(model).__name__}."
+    )
+
+
+def check_params(model: Model, params: Tree) -> None:
     """Raise `ValueError` unless these are the parameters of one fit of the model, where no data can tell."""
+    if not isinstance(model, ComponentModel):  # its parameters may be any pytree
+        return
     wrong = (
         f"These are not the parameters of one fit of this model, but a {type(params).__name__} that does not suit it. "
         "Pass result.params or what model.params returns, and use jax.vmap for a batch of them."
@@ -129,7 +157,7 @@ def check_params(model: ComponentModel, params: Tree) -> None:
         raise ValueError(wrong)
 
 
-def call_with_q(function: Callable[..., T], model: ComponentModel, params: Tree, data: Any, q: Tree, *args: Any) -> T:
+def call_with_q(function: Callable[..., T], model: Model, params: Tree, data: Any, q: Tree, *args: Any) -> T:
     """`call`, on rows that hold q. A bad q raises `ValueError` if it is concrete, and gives NaN if not."""
     q = as_arrays(q, "q")
     result, sound = call(_holding_q(function), model, params, data, q, *args, local=True)
@@ -176,7 +204,15 @@ def _posterior(model: Model, params: Tree, rows: Rows) -> Tree:
     return model.posterior(params, rows)
 
 
-def _log_prob(model: ComponentModel, params: Tree, rows: Rows) -> Array:
+def _drawn_posterior(model: Model, params: Tree, rows: Any, key: Array) -> Tree:
+    return model.posterior(params, rows.replace(key=key))
+
+
+def _own_free_energy(model: Model, params: Tree, rows: Any, q: Tree) -> Array:
+    return model.free_energy(params, rows, q)
+
+
+def _log_prob(model: Model, params: Tree, rows: Rows) -> Array:
     return model.log_prob(params, rows)
 
 
@@ -205,7 +241,7 @@ def _kl_gap(model: ComponentModel, params: Tree, rows: Rows) -> Array:
     return terms.total - terms.prior + model.log_likelihood(params, rows) / rows.total
 
 
-def _statistics(model: ComponentModel, params: Tree, rows: Rows, about: Tree) -> Statistics:
+def _statistics(model: Model, params: Tree, rows: Rows, about: Tree) -> Statistics:
     if about is not None:
         model.check(about, rows)
         about = model.constrain(cast(about, rows.dtype))

@@ -1,8 +1,12 @@
 """The protocol of an algorithm."""
 
 import abc
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -78,8 +82,23 @@ class Algorithm(Node, abc.ABC):
     draws: ClassVar[bool] = False
     """Whether `init` needs a key."""
 
+    streams: ClassVar[bool] = True
+    """Whether it reaches the data only through the model's passes, so that `fit_stream` can run it."""
+
     max_steps: ClassVar[int] = 10_000
     """The default limit."""
+
+    def __init_subclass__(cls) -> None:
+        """A subclass's own steps get full matrix products too, which GPUs and TPUs round by default."""
+        super().__init_subclass__()
+        for name in ("init", "step"):
+            if inspect.isfunction(method := vars(cls).get(name)):  # one that is `compiled` has them already
+                setattr(cls, name, _with_full_products(method))
+
+    @property
+    def minibatch(self) -> int | None:
+        """For an algorithm that takes its epochs in minibatches through the methods of `Online`, their size."""
+        return None
 
     def init(self, model: Model, params: Tree, rows: Any, *, key: Array | None = None) -> State:
         """The state before the first step."""
@@ -88,6 +107,33 @@ class Algorithm(Node, abc.ABC):
     @abc.abstractmethod
     def step(self, model: Model, state: State, rows: Any) -> State:
         """One step."""
+
+    def fixed_point(self, model: Model, params: Tree, rows: Any) -> Tree:
+        """The map that leaves a converged run's parameters where they are. Implicit derivatives differentiate it.
+
+        A `tight` algorithm ends at the maxima of plain EM. For any other, the default is its own first step.
+        """
+        if self.tight:
+            return model.update(params, rows).params
+        return self._first_step(model, params, rows).params
+
+    def objective(self, model: Model, params: Tree, rows: Any) -> Array:
+        """What is greatest at that fixed point, per unit weight. It takes the place of an M-step that is a search."""
+        if self.tight:
+            return (model.log_likelihood(params, rows) + model.log_prior(params)) / rows.total
+        return -self._first_step(model, params, rows).energy
+
+    def _first_step(self, model: Model, params: Tree, rows: Any) -> State:
+        return self.step(model, self.init(model, params, rows, key=jax.random.key(0) if self.draws else None), rows)
+
+
+def _with_full_products(method: Callable[..., State]) -> Callable[..., State]:
+    @functools.wraps(method)
+    def precise(*args: Any, **kwargs: Any) -> State:
+        with jax.default_matmul_precision("highest"):
+            return method(*args, **kwargs)
+
+    return precise
 
 
 def resolve(fall: Array, squared_length: Array, noise: Array) -> Array:

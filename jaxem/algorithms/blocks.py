@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
 from jaxem.core.rows import Rows
 
 
-def deal(model: ComponentModel, rows: Rows, count: int, turn: Array | int = 0) -> Rows:
+def deal(model: Model, rows: Rows, count: int, turn: Array | int = 0) -> Rows:
     """The rows as `count` blocks on a leading axis, dealt differently for each `turn`.
 
     Each run of `count` neighbours gives one row to every block, starting from a pseudo-random block.
@@ -28,8 +27,11 @@ def deal(model: ComponentModel, rows: Rows, count: int, turn: Array | int = 0) -
 def require_statistics(algorithm: Any, model: Model) -> None:
     """Raise `ValueError` unless the model's M-step needs nothing but summed statistics."""
     name = type(algorithm).__name__
-    if not isinstance(model, ComponentModel):
-        raise ValueError(f"{name} adds up statistics, and a {type(model).__name__} has none. Use Squarem() or EM().")
+    if not model.has_rows:
+        raise ValueError(
+            f"{name} adds up the statistics of rows, and this {type(model).__name__} has none. Use Squarem() or EM(), "
+            "or write the model with CustomModel.per_row."
+        )
     if not model.exact:
         raise ValueError(
             f"{name} makes its M-steps from statistics alone, but this model's M-step is iterative and must reread "

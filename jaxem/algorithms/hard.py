@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxem.algorithms.base import Algorithm, State
 from jaxem.algorithms.pace import after_em_steps
@@ -12,6 +12,7 @@ from jaxem.core.assign import arg_max
 from jaxem.core.control import compiled
 from jaxem.core.model import Model
 from jaxem.core.pytree import Tree
+from jaxem.core.rows import across
 from jaxem.core.tiling import Tile
 
 
@@ -31,6 +32,11 @@ class Hard(Algorithm):
     @compiled()
     def step(self, model: Any, state: State, rows: Any) -> State:
         return after_em_steps(model, state, model.update(state.params, rows, _winner), rows)
+
+    def objective(self, model: Any, params: Tree, rows: Any) -> Array:
+        best = model.map_joint(params, rows, lambda logits: logits.max(0), precise=True)
+        total = across(lax.psum, jnp.sum(rows.data().weights * best), rows.axis_name)
+        return (total + model.log_prior(params)) / rows.total
 
 
 def _winner(logits: Array, tile: Tile) -> tuple[Array, Array]:

@@ -48,6 +48,8 @@ class Incremental(Algorithm):
 
     num_blocks: int = static()
 
+    streams = False
+
     def __post_init__(self) -> None:
         self._set(num_blocks=positive_integer(self.num_blocks, "num_blocks"))
 
@@ -70,7 +72,8 @@ class Incremental(Algorithm):
             stats = model.statistics(update.params, block, anchor)
             earlier = jax.tree.map(jnp.add, earlier, stats)
             total = jax.tree.map(jnp.add, earlier, later)
-            update = when(last | ~anchoring, lambda _: model.maximize(anchor, total), update)
+            about = anchor if model.anchored else update.params
+            update = when(last | ~anchoring, lambda _: model.maximize(about, total), update)
             # The blocks' own log-likelihoods belong to different parameters, so they do not sum to F.
             return (update, earlier), (stats, model.statistics(start, block).log_likelihood)
 

@@ -75,6 +75,10 @@ class Online(Algorithm):
             if self.schedule is not _power_decay and not 0 <= (rate := float(self.schedule(jnp.int32(0)))) <= 1:
                 raise ValueError(f"schedule must give rates between 0 and 1, but it starts at {rate:g}.")
 
+    @property
+    def minibatch(self) -> int:
+        return self.batch_size
+
     def init(self, model: Any, params: Tree, rows: Any, *, key: Array | None = None) -> State:
         state = State.before(model, params, rows)
         return state.replace(memory=self.open(model, state.params, rows))
@@ -130,14 +134,15 @@ class Online(Algorithm):
         size, rows = keep * window.size + 1, keep * window.rows + batch.count
 
         def maximize(window: Window) -> Window:
-            update = model.maximize(window.anchor, jax.tree.map(lambda s: s * (total / stats.weight), stats))
-            # A component that a few batches miss, or barely touch, would be lost for good.
-            least = 2 * model.family.min_rows(jax.eval_shape(model.units, batch).x)
-            full = jnp.all((update.shares * rows >= least) | ~model.active) | overdue
+            about = window.anchor if model.anchored else window.update.params
+            update = model.maximize(about, jax.tree.map(lambda s: s * (total / stats.weight), stats))
+            full = model.can_maximize(update.shares, rows, batch) | overdue
             return window.replace(update=select(full, update, window.update), full=full)
 
         overdue = size >= (64 * span if most is None else most)
         window = window.replace(stats=stats, size=size, rows=rows, age=window.age + 1, count=window.count + 1)
         window = when((overdue | (size > span - 0.5)) & (stats.weight > 0), maximize, window)
+        if not model.anchored:
+            return window, new
         adrift = window.full & (window.update.rough | (window.age > 16 * size))
         return when(adrift, Window.emptied, window), new

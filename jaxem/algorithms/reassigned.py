@@ -17,7 +17,7 @@ from jaxem.core.rowwise import RowwiseModel
 
 def require_rowwise(algorithm: Algorithm, model: Model) -> None:
     """Raise `ValueError` unless each row has a component of its own."""
-    if not isinstance(model, RowwiseModel):
+    if not model.rowwise:
         raise ValueError(
             f"{type(algorithm).__name__} chooses q row by row, which needs a model such as Mixture whose rows each "
             f"have one component. For a {type(model).__name__}, use Squarem() or EM()."
@@ -47,6 +47,7 @@ class Explorer(Algorithm):
     """
 
     monotone = False
+    streams = False
 
     @property
     @abc.abstractmethod

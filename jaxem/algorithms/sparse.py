@@ -63,6 +63,8 @@ class Sparse(Algorithm):
 
     top: int = static()
 
+    streams = False
+
     def __post_init__(self) -> None:
         self._set(top=positive_integer(self.top, "top"))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxem.core.data import Data
-from jaxem.core.latent import ComponentModel
+from jaxem.core.model import Model
 from jaxem.core.pytree import Node, Tree, static
 from jaxem.fitting.fit import fit, make_plan
 from jaxem.fitting.result import Result
@@ -39,5 +39,5 @@ class FitOptions(Node):
         make_plan(traced["algorithm"], traced["tol"], traced["max_steps"], "gain", 0, None)
         return cls(traced, tuple(sorted((name, value) for name, value in options.items() if name not in _TRACED)))
 
-    def fit(self, model: ComponentModel, data: Data, **more: Any) -> Result:
+    def fit(self, model: Model, data: Data, **more: Any) -> Result:
         return fit(model, data, **self.traced, **dict(self.structural), **more)

@@ -1,5 +1,6 @@
 """The bootstrap (Efron, 1979), for errors and for tests."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -9,31 +10,34 @@ from jax import Array
 
 from jaxem.analysis.alignment import align
 from jaxem.analysis.arguments import FitOptions
+from jaxem.analysis.frequencies import require_frequencies
 from jaxem.analysis.resampling import (
     in_rows,
     map_replicates,
+    on_all_devices,
     one_row_each,
     resample_observations,
     resample_rows,
     simulate,
 )
 from jaxem.core.control import compiled, is_concrete
-from jaxem.core.data import Data
+from jaxem.core.data import num_rows
 from jaxem.core.entry import as_key, enter
 from jaxem.core.latent import ComponentModel
+from jaxem.core.model import Model
 from jaxem.core.options import one_of, positive_integer
 from jaxem.core.pytree import Node, Tree
-from jaxem.core.rowwise import RowwiseModel
+from jaxem.core.shards import Layout
 from jaxem.fitting.fit import fit
 from jaxem.fitting.result import FitWarning, Result, Status
-from jaxem.steps import num_params, prepare, require_components
+from jaxem.steps import num_params, prepare, require_components, require_rows
 
 METHODS = ("nonparametric", "survey", "parametric")
 _FOR_ONE_FIT = ("history", "record", "derivative")
 
 
 def bootstrap(
-    model: ComponentModel, params: Tree, data: Any, n: int, *, key: Array, method: str | None = None, **fit_options: Any
+    model: Model, params: Tree, data: Any, n: int, *, key: Array, method: str | None = None, **fit_options: Any
 ) -> Tree:
     """Parameters refitted to n replicates of the data, on a leading axis and aligned with `params`.
 
@@ -41,32 +45,39 @@ def bootstrap(
 
     Args:
         method: "nonparametric" draws observations with replacement, and reads weights as frequencies. "survey"
-            draws rows, each with its weight. "parametric" simulates from the model. The default is the first
-            for a mixture, and the last for an HMM, whose sequences may be few.
+            draws rows, each with its weight. "parametric" simulates from the model. The default is the first,
+            but the last for an HMM, whose sequences may be few.
         **fit_options: `algorithm`, `tol`, `max_steps` and `stop`, for `fit`.
     """
-    require_components(model, "bootstrap")
-    default = "nonparametric" if isinstance(model, RowwiseModel) else "parametric"
+    default = "parametric" if require_rows(model, "bootstrap").sequential else "nonparametric"
     method = one_of(method or default, METHODS, "method")
     options = FitOptions.of(fit_options, "bootstrap", without=("init", "restarts", *_FOR_ONE_FIT))
     n, key = positive_integer(n, "n"), as_key(key, "bootstrap")
-    rows, data = prepare(model, data), in_rows(model, params, data)
+    if method == "nonparametric":
+        require_frequencies(data, "bootstrap", ', or pass method="survey"')
+    prepare(model, data)  # names a bad row
+    data, layout = in_rows(model, params, data)
     if method == "parametric":
+        require_components(model, "The parametric bootstrap")
         data = one_row_each(data)
-    elif rows.size == 1:
+    elif num_rows(data) == 1:
         raise ValueError('One row or sequence cannot be resampled. Use method="parametric".')
-    replicates, failed, doubtful = _bootstrap(model, params, data, key, options, n, method)
+    replicates, failed, doubtful = _bootstrap((model, params, data, key, options), n, method, layout)
     _warn(failed, n, "failed, and are NaN")
     _warn(doubtful, n, "did not converge, or have a component that collapsed")
     return replicates
 
 
-@compiled("n", "method")
-def _bootstrap(
-    model: ComponentModel, params: Tree, data: Data, key: Array, options: FitOptions, n: int, method: str
-) -> tuple[Tree, Array, Array]:
+@compiled("n", "method", "layout")
+def _bootstrap(shared: Tree, n: int, method: str, layout: Layout | None) -> tuple[Tree, Array, Array]:
+    replicates, failed, doubtful = on_all_devices(functools.partial(_refits, method), shared, n, layout)
+    return replicates, failed.sum(), doubtful.sum()
+
+
+def _refits(method: str, shared: Tree, first: Array, n: int) -> tuple[Tree, Array, Array]:
+    model, params, data, key, options = shared
     params, rows = enter(model, params, data)
-    start = params.replace(components=model.family.loosen(params.components))
+    start = model.loosen(params)
 
     def refit(key: Array) -> tuple[Tree, Array, Array]:
         drawing, fitting = jax.random.split(key)
@@ -75,15 +86,14 @@ def _bootstrap(
         else:
             replicate = (resample_rows if method == "survey" else resample_observations)(data, drawing)
         result = options.fit(model, replicate, init=start, key=fitting)
-        # Labels tie the components to their places.
-        found = result.params if data.labels is not None else align(model, result.params, params)[0]
+        may_switch = model.num_components > 0 and data.labels is None  # labels tie the components to their places
+        found = align(model, result.params, params)[0] if may_switch else result.params
         failed = _has_failed(result) | ~rows.valid
         cut_short = ~result.converged & (options.traced["tol"] != 0)
         found = jax.tree.map(lambda leaf: jnp.where(failed, jnp.nan, leaf), found)
         return found, failed, ~failed & (cut_short | result.collapsed.any())
 
-    replicates, failed, doubtful = map_replicates(refit, key, n, data)
-    return replicates, failed.sum(), doubtful.sum()
+    return map_replicates(refit, key, n, data, first)
 
 
 class LikelihoodRatio(Node):
@@ -119,7 +129,8 @@ def likelihood_ratio_test(
     options = FitOptions.of(fit_options, "likelihood_ratio_test", without=_FOR_ONE_FIT)
     n, keys = positive_integer(n, "n"), jax.random.split(as_key(key, "likelihood_ratio_test"), 3)
     small = fit(null, data, key=keys[0], **fit_options)
-    template = one_row_each(in_rows(null, small.params, data))
+    observed, layout = in_rows(null, small.params, data)
+    template = one_row_each(observed)
     large = fit(alternative, data, key=keys[1], **fit_options)
     counts = num_params(null, small.params), num_params(alternative, large.params)
     if is_concrete(counts) and counts[0] >= counts[1]:
@@ -127,28 +138,25 @@ def likelihood_ratio_test(
             f"The alternative must have more parameters than the null model, which comes first, but they have "
             f"{counts[1]} and {counts[0]}."
         )
-    test = _test(null, alternative, small, large, template, keys[2], options, n)
+    test = _test(small, large, (null, alternative, small.params, template, keys[2], options), n, layout)
     _warn(jnp.isnan(test.replicates).sum(), n, "failed, and are left out")
     return test
 
 
-@compiled("n")
-def _test(
-    null: ComponentModel,
-    alternative: ComponentModel,
-    small: Result,
-    large: Result,
-    template: Data,
-    key: Array,
-    options: FitOptions,
-    n: int,
-) -> LikelihoodRatio:
+def _simulated_statistics(shared: Tree, first: Array, n: int) -> Array:
+    null, alternative, params, template, key, options = shared
+
     def replicate(key: Array) -> Array:
         keys = jax.random.split(key, 3)
-        data = simulate(null, small.params, template, keys[0])
+        data = simulate(null, params, template, keys[0])
         return _statistic(options.fit(null, data, key=keys[1]), options.fit(alternative, data, key=keys[2]))
 
-    statistic, replicates = _statistic(small, large), map_replicates(replicate, key, n, template)
+    return map_replicates(replicate, key, n, template, first)
+
+
+@compiled("n", "layout")
+def _test(small: Result, large: Result, shared: Tree, n: int, layout: Layout | None) -> LikelihoodRatio:
+    statistic, replicates = _statistic(small, large), on_all_devices(_simulated_statistics, shared, n, layout)
     usable = jnp.sum(~jnp.isnan(replicates))
     p_value = (1 + jnp.sum(replicates >= statistic)) / (1 + usable)
     p_value = jnp.where(jnp.isnan(statistic) | (usable == 0), jnp.nan, p_value).astype(statistic.dtype)

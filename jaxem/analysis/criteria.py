@@ -1,17 +1,19 @@
 """Information criteria. Lower is better."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxem.analysis.frequencies import are_frequencies, require_frequencies
 from jaxem.core.entry import call
 from jaxem.core.latent import ComponentModel
+from jaxem.core.model import Model
 from jaxem.core.pytree import Node, Tree
 from jaxem.core.rows import Rows
-from jaxem.core.rowwise import RowwiseModel
-from jaxem.steps import require_components
+from jaxem.steps import require_components, require_model
 
 CRITERIA = ("aic", "bic", "icl")
 
@@ -43,14 +45,14 @@ class Scores(Node):
         return self.bic + 2 * self.doubt
 
 
-def aic(model: ComponentModel, params: Tree, data: Any) -> Array:
+def aic(model: Model, params: Tree, data: Any) -> Array:
     """Akaike's (1974) criterion, −2 log L + 2p, for p free parameters."""
-    return call(_aic, require_components(model, "aic"), params, data)
+    return _criterion(_aic, "aic", model, params, data)
 
 
-def bic(model: ComponentModel, params: Tree, data: Any) -> Array:
+def bic(model: Model, params: Tree, data: Any) -> Array:
     """Schwarz's (1978) criterion, −2 log L + p log n. n is the total weight of the rows, or of an HMM's time steps."""
-    return call(_bic, require_components(model, "bic"), params, data)
+    return _criterion(_bic, "bic", model, params, data)
 
 
 def icl(model: ComponentModel, params: Tree, data: Any) -> Array:
@@ -58,7 +60,14 @@ def icl(model: ComponentModel, params: Tree, data: Any) -> Array:
 
     See Biernacki, Celeux and Govaert (2000).
     """
-    return call(_icl, require_components(model, "icl"), params, data)
+    return _criterion(_icl, "icl", require_components(model, "icl"), params, data)
+
+
+def _criterion(function: Callable[..., Array], name: str, model: Model, params: Tree, data: Any) -> Array:
+    if not require_model(model, name).has_likelihood:
+        raise ValueError(f"{name} needs a likelihood. Give the model a log_likelihood or a free_energy.")
+    require_frequencies(data, name)
+    return call(function, model, params, data)
 
 
 def score(model: ComponentModel, params: Tree, rows: Rows) -> Scores:
@@ -69,12 +78,12 @@ def score(model: ComponentModel, params: Tree, rows: Rows) -> Scores:
 
 def complete_score(model: ComponentModel, params: Tree, rows: Rows, log_likelihood: Array, count: Any) -> Scores:
     """`score`, for a log-likelihood and a number of parameters that are known."""
-    n = model.units(rows).weights.sum()
+    n = model.num_observations(rows)
     return Scores(log_likelihood, count, n, jnp.log(n), _doubt(model, params, rows))
 
 
-def _doubt(model: ComponentModel, params: Tree, rows: Rows) -> Array:
-    if isinstance(model, RowwiseModel):
+def _doubt(model: Any, params: Tree, rows: Rows) -> Array:
+    if model.rowwise:
         each = model.map_joint(params, rows, lambda logits: jnp.log(jnp.exp(logits - logits.max(0)).sum(0)))
         return jnp.sum(rows.data().weights * each)
     path = jax.nn.one_hot(model.predict(params, rows), model.k, dtype=rows.dtype)
@@ -84,13 +93,22 @@ def _doubt(model: ComponentModel, params: Tree, rows: Rows) -> Array:
     return jnp.maximum(model.log_likelihood(params, rows) + rows.total * (terms.weights + terms.components.sum()), 0)
 
 
-def _aic(model: ComponentModel, params: Tree, rows: Rows) -> Array:
-    return score(model, params, rows).aic
+def _without_doubt(model: Model, params: Tree, rows: Any, n: Any) -> Scores:
+    count = jnp.asarray(model.num_params(params), rows.dtype)
+    return Scores(model.log_likelihood(params, rows), count, n, jnp.log(n), None)
 
 
-def _bic(model: ComponentModel, params: Tree, rows: Rows) -> Array:
-    return score(model, params, rows).bic
+def _if_counted(model: Model, rows: Any, criterion: Array) -> Array:
+    return jnp.where(are_frequencies(rows.tiles.weights), criterion, jnp.nan) if model.has_rows else criterion
+
+
+def _aic(model: Model, params: Tree, rows: Any) -> Array:
+    return _if_counted(model, rows, _without_doubt(model, params, rows, 1).aic)
+
+
+def _bic(model: Model, params: Tree, rows: Any) -> Array:
+    return _if_counted(model, rows, _without_doubt(model, params, rows, model.num_observations(rows)).bic)
 
 
 def _icl(model: ComponentModel, params: Tree, rows: Rows) -> Array:
-    return score(model, params, rows).icl
+    return _if_counted(model, rows, score(model, params, rows).icl)

@@ -7,6 +7,7 @@ of all k components.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +16,9 @@ from jax import Array, lax
 
 from jaxem.core.assign import softmax
 from jaxem.core.control import any_lane
-from jaxem.core.latent import ComponentModel
+from jaxem.core.model import Model
 from jaxem.core.pytree import Node, Tree, zeros_like
 from jaxem.core.rows import Rows
-from jaxem.core.rowwise import RowwiseModel
 from jaxem.core.tiling import Tile
 
 _ROOM = 2**21  # numbers that a batch of directions may hold
@@ -40,9 +40,7 @@ class Curvature(Node):
     power: Array
 
 
-def curvature_of(
-    model: ComponentModel, moved: Callable[[Array], Tree], live: Array, rows: Rows, sandwich: bool
-) -> Curvature:
+def curvature_of(model: Any, moved: Callable[[Array], Tree], live: Array, rows: Rows, sandwich: bool) -> Curvature:
     """The derivatives at `moved(0)`. Coordinates that are not `live` are known to change nothing."""
     origin = jnp.zeros(len(live), rows.dtype)
     owner, direction = _share_directions(model, jax.eval_shape(moved, origin))
@@ -50,12 +48,12 @@ def curvature_of(
     is_own = jnp.asarray(np.bincount(direction, owner >= 0) > 0)
 
     def along(function: Callable[[Array], Tree], number: Array) -> Tree:
-        return jax.jvp(function, (origin,), ((number == direction).astype(rows.dtype),))[1]
+        return jax.jvp(function, (origin,), ((number == jnp.asarray(direction, number.dtype)).astype(rows.dtype),))[1]
 
     def matrix(products: Array, between_components: Array | float) -> Array:
         """(P, P) from the (directions, P) products."""
         shared, full = (jnp.asarray(owner) < 0)[:, None], products[direction]
-        within = shared | (jnp.asarray(owner)[:, None] == owner)
+        within = shared | (owner[:, None] == owner[None])
         full = jnp.where(within, full, jnp.where(shared.T, full.T, between_components))
         return 0.5 * (full + full.T)
 
@@ -64,7 +62,7 @@ def curvature_of(
         part = rows.replace(tiles=jax.tree.map(lambda leaf: leaf[None], tile), size=len(weights), turned=True)
 
         def logits(step: Array) -> Array:
-            if isinstance(model, RowwiseModel):
+            if model.rowwise:
                 return model.unit_logits(moved(step), part)
             return model.log_prob(moved(step), part)[None]
 
@@ -81,7 +79,7 @@ def curvature_of(
 
             return along(gradient, number)
 
-        bends, scores = map_live(products, live, len(weights) * width * model.k)
+        bends, scores = map_live(products, live, len(weights) * width * max(model.num_components, 1))
         scores = scores[direction, np.maximum(owner, 0)]
         outer = (weights * scores) @ scores.T
         return pull_back(weights * q)[0], bends, outer, (weights**2 * scores) @ scores.T if sandwich else outer
@@ -94,10 +92,26 @@ def curvature_of(
     return Curvature(slope + prior_gradient(origin), matrix(-bends, outer) + prior, scatter + prior, power)
 
 
-def _share_directions(model: ComponentModel, params: Tree) -> tuple[np.ndarray, np.ndarray]:
+def curvature_of_whole(model: Model, moved: Callable[[Array], Tree], live: Array, rows: Any) -> Curvature:
+    """The same for data without rows. They have no scatter of scores, so the information stands in for it."""
+    origin = jnp.zeros(len(live), rows.dtype)
+
+    def gradient(step: Array) -> Array:
+        params, pull_back = jax.vjp(moved, step)
+        return pull_back(model.score(params, rows))[0]
+
+    slope, bend = jax.linearize(gradient, origin)
+    cells = sum(leaf.size for leaf in jax.tree.leaves(rows))
+    products = map_live(lambda index: bend(jax.nn.one_hot(index, len(live), dtype=rows.dtype)), live, 16 * cells)
+    information = -0.5 * (products + products.T)
+    return Curvature(slope, information, information, jnp.ones((), rows.dtype))
+
+
+def _share_directions(model: Any, params: Tree) -> tuple[np.ndarray, np.ndarray]:
     """For each coordinate, the one component that it moves or else -1, and the number of its direction."""
-    k, owners, directions, count = model.k, [], [], 0
-    separate = isinstance(model, RowwiseModel) and not isinstance(params.components, list)  # a list has no k axis
+    owners, directions, count = [], [], 0
+    separate = model.rowwise and not isinstance(params.components, list)  # a list has no k axis
+    k = model.k if separate else 0
     for path, leaf in jax.tree.leaves_with_path(params):
         own = separate and path[0].name == "components" and leaf.shape[:1] == (k,)
         size = leaf.size // k if own else leaf.size

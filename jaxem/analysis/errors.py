@@ -13,19 +13,21 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxem.analysis.curvature import Curvature, curvature_of, map_live
+from jaxem.analysis.curvature import Curvature, curvature_of, curvature_of_whole, map_live
+from jaxem.analysis.frequencies import are_frequencies, require_frequencies
 from jaxem.core.entry import call
 from jaxem.core.family import Values
-from jaxem.core.latent import ComponentModel
+from jaxem.core.model import Model
 from jaxem.core.options import one_of
 from jaxem.core.pytree import Tree, epsilon
-from jaxem.core.rows import Rows
-from jaxem.steps import require_components
+from jaxem.steps import require_model, require_rows
 
 METHODS = ("observed", "sandwich")
 
+_STEEP = 4  # a squared slope, in units of the curvature: two standard errors from the maximum
 
-def standard_errors(model: ComponentModel, params: Tree, data: Any, *, method: str = "observed") -> Values:
+
+def standard_errors(model: Model, params: Tree, data: Any, *, method: str = "observed") -> Values:
     """The standard error of every value, in the nesting of `jaxem.values`, for parameters at a maximum.
 
     A value that is fixed, or that rests on a bound, has an error of 0 or nearly 0, and the other errors are
@@ -36,21 +38,21 @@ def standard_errors(model: ComponentModel, params: Tree, data: Any, *, method: s
             H⁻¹ (Σ w² s sᵀ) H⁻¹ for the rows' scores s (White, 1982). It holds for survey weights of any scale,
             and for a model that is wrong.
     """
-    require_components(model, "standard_errors")
-    return call(_sandwich if one_of(method, METHODS, "method") == "sandwich" else _observed, model, params, data)
+    if not require_model(model, "standard_errors").has_likelihood:
+        raise ValueError("standard_errors needs a likelihood. Give the model a log_likelihood or a free_energy.")
+    if one_of(method, METHODS, "method") == "sandwich":
+        return call(_sandwich, require_rows(model, "The sandwich"), params, data)
+    require_frequencies(data, "standard_errors", ', or pass method="sandwich"')
+    return call(_observed, model, params, data)
 
 
-def _errors(model: ComponentModel, params: Tree, rows: Rows, sandwich: bool) -> Values:
+def _errors(model: Model, params: Tree, rows: Any, sandwich: bool) -> Values:
     if sandwich and rows.size == 1:
         raise ValueError('The sandwich compares independent rows or sequences, but there is one. Use "observed".')
-    rows = rows.replace(few=True)  # a fast kernel's cancellation would be squared in a Hessian
-    flat, unravel = ravel_pytree(params)
-    centred = model.centred(rows)
-    stats = centred.statistics(params, rows)
-    origin, chart = jnp.zeros_like(flat), centred.chart_from(params, stats)
-
-    def moved(step: Array) -> Tree:
-        return model.constrain(jax.tree.map(jnp.add, params, chart.color(unravel(step))))
+    if model.has_rows:
+        rows = rows.replace(few=True)  # a fast kernel's cancellation would be squared in a Hessian
+    origin = jnp.zeros_like(ravel_pytree(params)[0])
+    moved, bounded = model.coordinates(params, rows)
 
     values, unravel_values = ravel_pytree(model.values(params))
     _, change = jax.linearize(lambda step: ravel_pytree(model.values(moved(step)))[0], origin)
@@ -58,15 +60,21 @@ def _errors(model: ComponentModel, params: Tree, rows: Rows, sandwich: bool) -> 
     # Half of a triangular leaf moves nothing, and nothing moves the zeros of a diagonal matrix.
     live_values, live_steps = change(_generic(origin)) != 0, pull_back(_generic(values))[0] != 0
 
-    curvature = curvature_of(model, moved, live_steps, rows, sandwich)
-    on_floor = jnp.any(centred.maximize(params, stats).floored > 0)
-    error = _delta_method(curvature, on_floor, jnp.sum(rows.tiles.weights > 0), sandwich)
+    if model.has_rows:
+        curvature, weights = curvature_of(model, moved, live_steps, rows, sandwich), rows.tiles.weights
+        count, usable = jnp.sum(weights > 0), rows.valid & (sandwich | are_frequencies(weights))
+    else:
+        curvature, count = curvature_of_whole(model, moved, live_steps, rows), jnp.array(0)
+        # Where the likelihood still climbs by many errors, a constraint that only the M-step knows holds it back.
+        climbs = curvature.gradient**2 > _STEEP * jnp.abs(jnp.diagonal(curvature.information))
+        usable = change(jnp.where(climbs, _generic(origin), 0)) == 0
+    error = _delta_method(curvature, bounded, count, sandwich)
 
     def error_at(index: Array) -> Array:
         return error(pull_back(jax.nn.one_hot(index, len(values), dtype=values.dtype))[0])
 
     errors = map_live(error_at, live_values, len(values) + len(origin))
-    return unravel_values(jnp.where(rows.valid, errors, jnp.nan))
+    return unravel_values(jnp.where(usable, errors, jnp.nan))
 
 
 def _generic(like: Array) -> Array:
@@ -74,7 +82,7 @@ def _generic(like: Array) -> Array:
     return jnp.asarray(np.random.default_rng(0).normal(size=like.shape), like.dtype)
 
 
-def _delta_method(curvature: Curvature, on_floor: Array, count: Array, sandwich: bool) -> Callable[[Array], Array]:
+def _delta_method(curvature: Curvature, bounded: Array, count: Array, sandwich: bool) -> Callable[[Array], Array]:
     """The function from the (P,) derivatives of a value to its error."""
     size, eps = len(curvature.gradient), epsilon(curvature.gradient)
     own = jnp.abs(jnp.diagonal(curvature.information))
@@ -83,12 +91,12 @@ def _delta_method(curvature: Curvature, on_floor: Array, count: Array, sandwich:
     enough = count > jnp.sum(own > 0)
     quiet = jnp.diagonal(curvature.scatter) <= 0.01 * curvature.power * own
     saturated = (own == 0) | (quiet & (enough | (own < 0.1)))
-    held = on_floor & (curvature.gradient**2 > 0.25 * curvature.power * own)
+    held = bounded & (curvature.gradient**2 > 0.25 * curvature.power * own)
 
     coupled = ~saturated & ~held
     unit = lax.rsqrt(jnp.where(own > 1e-30, own, eps))
     scale = jnp.where(coupled, unit, 0)
-    information, scatter = (scale * m * scale[:, None] for m in (curvature.information, curvature.scatter))
+    information, scatter = (scale[None] * m * scale[:, None] for m in (curvature.information, curvature.scatter))
     bends, axes = jnp.linalg.eigh(information + jnp.diag(~coupled).astype(scale.dtype))
     scatter = axes.T @ scatter @ axes
     ridge = enough & (bends < 0.05) & (jnp.diagonal(scatter) < 0.02 * curvature.power * bends)
@@ -101,15 +109,15 @@ def _delta_method(curvature: Curvature, on_floor: Array, count: Array, sandwich:
         solved = along * jnp.where(flat, 0, 1 / bends)
         variance = jnp.sum(solved * (solved @ scatter if sandwich else along))
         alone = jnp.sum(jnp.where(saturated & ~held, slopes * unit, 0) ** 2)
-        undetermined = jnp.sum(flat * along**2) > 1e-3 * jnp.sum(along**2) + 0.01 * alone
+        undetermined = jnp.sum(jnp.where(flat, along**2, 0)) > 1e-3 * jnp.sum(along**2) + 0.01 * alone
         return jnp.where(undetermined, jnp.nan, largest * jnp.sqrt(jnp.maximum(variance, 0) + curvature.power * alone))
 
     return error
 
 
-def _observed(model: ComponentModel, params: Tree, rows: Rows) -> Values:
+def _observed(model: Model, params: Tree, rows: Any) -> Values:
     return _errors(model, params, rows, sandwich=False)
 
 
-def _sandwich(model: ComponentModel, params: Tree, rows: Rows) -> Values:
+def _sandwich(model: Model, params: Tree, rows: Any) -> Values:
     return _errors(model, params, rows, sandwich=True)

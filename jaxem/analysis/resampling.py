@@ -10,11 +10,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem.analysis.arguments import as_given
+from jaxem.analysis.frequencies import are_frequencies
 from jaxem.core.control import is_concrete
 from jaxem.core.data import Data, num_rows
 from jaxem.core.entry import enter
 from jaxem.core.latent import ComponentModel
+from jaxem.core.model import Model
 from jaxem.core.pytree import Tree, float_type, same_structure
+from jaxem.core.shards import Layout, gathered, layout_of, on_shards
 from jaxem.families.poisson import draw_counts
 
 T = TypeVar("T")
@@ -22,18 +25,32 @@ T = TypeVar("T")
 _ROOM = 2**20  # numbers in the datasets that exist at once
 
 
-def map_replicates(function: Callable[[Array], T], key: Array, n: int, data: Data) -> T:
+def on_all_devices(function: Callable[[Tree, Array, int], T], shared: Tree, n: int, layout: Layout | None) -> T:
+    """`function(shared, first, count)`, which makes the replicates from `first` on, for n in all.
+
+    If the rows were sharded, each device gets all of them and makes its own share of the replicates.
+    """
+    if layout is None:
+        return function(shared, jnp.int32(0), n)
+    layout = layout._replace(axes=layout.mesh.axis_names)
+    each = math.ceil(n / layout.size)
+    firsts = each * np.arange(layout.size, dtype=np.int32)
+    results = on_shards(lambda first, shared, _: function(shared, first[0], each), layout, firsts, shared, check=False)
+    return jax.tree.map(lambda leaf: leaf[:n], gathered(results, layout))
+
+
+def map_replicates(function: Callable[[Array], T], key: Array, n: int, data: Data, first: Any = 0) -> T:
     """`function` of n keys. They go in equal batches under `vmap`, so memory does not grow with n."""
     cells = sum(leaf.size for leaf in jax.tree.leaves(data))
     batches = math.ceil(n / max(1, _ROOM // cells))
     lanes = math.ceil(n / batches)
 
     def one(index: Array) -> T:
-        return function(jax.random.fold_in(key, index))
+        return function(jax.random.fold_in(key, first + index))
 
     if lanes == 1:
-        return lax.map(one, jnp.arange(n))
-    results = lax.map(jax.vmap(one), jnp.arange(batches * lanes).reshape(batches, lanes))
+        return lax.map(one, jnp.arange(n, dtype=jnp.int32))
+    results = lax.map(jax.vmap(one), jnp.arange(batches * lanes, dtype=jnp.int32).reshape(batches, lanes))
     return jax.tree.map(lambda leaf: leaf.reshape(batches * lanes, *leaf.shape[2:])[:n], results)
 
 
@@ -45,8 +62,7 @@ def resample_observations(data: Data, key: Array) -> Data:
     if data.weights is None:
         return resample_rows(data, key)
     weights = data.weights.astype(float_type(data.x))
-    each = jnp.minimum(weights.sum() / jnp.sum(weights > 0), 1)  # no row stands for less than one, on average
-    return data.replace(weights=each * draw_counts(key, weights / each))
+    return data.replace(weights=jnp.where(are_frequencies(weights), draw_counts(key, weights), jnp.nan))
 
 
 def resample_rows(data: Data, key: Array) -> Data:
@@ -61,11 +77,12 @@ def resample_rows(data: Data, key: Array) -> Data:
     return data.replace(weights=weights * counts)
 
 
-def in_rows(model: ComponentModel, params: Tree, data: Any) -> Data:
-    """The data in their standard shape, where a row is what a weight applies to: for an HMM, a whole sequence."""
+def in_rows(model: Model, params: Tree, data: Any) -> tuple[Data, Layout | None]:
+    """All the data in their standard shape, and how they were sharded. For an HMM, a row is a whole sequence."""
     data = jax.tree.map(jnp.asarray, model.read(data))
-    data = model.observe(data, float_type(params, data.x))
-    return data.replace(x=as_given(data.x))
+    layout = layout_of(data)
+    data = model.observe(gathered(data, layout), float_type(params, data.x))
+    return data.replace(x=as_given(data.x)), layout
 
 
 def one_row_each(data: Data) -> Data:

@@ -12,6 +12,7 @@ from jax import Array
 from jaxem.analysis.criteria import CRITERIA, Scores, score
 from jaxem.analysis.entries import entries
 from jaxem.analysis.errors import METHODS, standard_errors
+from jaxem.analysis.frequencies import are_frequencies, require_frequencies
 from jaxem.analysis.table import Table, describe
 from jaxem.core.control import is_concrete
 from jaxem.core.data import as_data
@@ -21,7 +22,6 @@ from jaxem.core.latent import ComponentModel
 from jaxem.core.options import one_of
 from jaxem.core.pytree import Tree
 from jaxem.core.rows import Rows
-from jaxem.core.rowwise import RowwiseModel
 from jaxem.steps import require_components
 
 
@@ -52,7 +52,7 @@ def summary(model: ComponentModel, params: Tree, data: Any, *, method: str | Non
     """Estimates with their standard errors, the components' shares, the criteria and the relative entropy.
 
     The relative entropy is 1 − H(z | x) / (n log k): 1 if every row's component is certain, 0 if none can be told
-    (Ramaswamy, DeSarbo, Reibstein and Robinson, 1993).
+    (Ramaswamy, DeSarbo, Reibstein and Robinson, 1993). The criteria are NaN for weights that are not frequencies.
 
     Args:
         method: As for `standard_errors`. None leaves the errors out, which saves time in a large model.
@@ -61,12 +61,15 @@ def summary(model: ComponentModel, params: Tree, data: Any, *, method: str | Non
     method = None if method is None else one_of(method, METHODS, "method")
     if not is_concrete((model, params, data)):
         raise ValueError("summary makes text, so call it outside jit, vmap and grad.")
-    values, scores, entropy, shares, sizes = jax.device_get(call(_describe, model, params, data))
+    if method == "observed":
+        require_frequencies(data, "summary", ', or pass method="sandwich"')
+    values, scores, counted, entropy, shares, sizes = jax.device_get(call(_describe, model, params, data))
     errors = values if method is None else jax.device_get(standard_errors(model, params, data, method=method))
 
     k, n = model.num_components, float(scores.n)
     fit = {"n": int(n) if n.is_integer() else n, "log_likelihood": float(scores.log_likelihood)}
-    fit |= {"num_params": int(scores.num_params), **{name: float(getattr(scores, name)) for name in CRITERIA}}
+    fit["num_params"] = int(scores.num_params)
+    fit |= {name: float(getattr(scores, name)) if counted else math.nan for name in CRITERIA}
     choices = k - model.k + int(model.active.sum())  # a background counts, and components that only pad k do not
     fit["relative_entropy"] = max(1 - float(entropy) / (n * math.log(choices)), 0.0) if choices > 1 else 1.0
     components = [{"component": j, "share": float(shares[j]), "size": float(sizes[j])} for j in range(k)]
@@ -79,7 +82,7 @@ def summary(model: ComponentModel, params: Tree, data: Any, *, method: str | Non
 
 def mean_posterior(model: ComponentModel, q: Tree, weights: Array) -> Array:
     """(k,) each component's share of units with these weights."""
-    marginals = (q if isinstance(model, RowwiseModel) else q.marginals).reshape(len(weights), -1)
+    marginals = (q if model.rowwise else q.marginals).reshape(len(weights), -1)
     return _total(marginals, weights) / weights.sum()
 
 
@@ -89,8 +92,9 @@ def _total(columns: Array, weights: Array) -> Array:
     return jax.lax.optimization_barrier(terms.reshape(-1, 1024, terms.shape[1]).sum(1)).sum(0)
 
 
-def _describe(model: ComponentModel, params: Tree, rows: Rows) -> tuple[Values, Scores, Array, Array, Array]:
+def _describe(model: ComponentModel, params: Tree, rows: Rows) -> tuple[Values, Scores, Array, Array, Array, Array]:
     q, weights, k = model.posterior(params, rows), model.units(rows).weights, model.num_components
     entropy = rows.total * model.terms(params, rows.given(q)).entropy
     sizes = _total(jax.nn.one_hot(jnp.ravel(model.predict(params, rows)), k, dtype=weights.dtype), weights)
-    return model.values(params), score(model, params, rows), entropy, mean_posterior(model, q, weights), sizes
+    scores, counted = score(model, params, rows), are_frequencies(rows.tiles.weights)
+    return model.values(params), scores, counted, entropy, mean_posterior(model, q, weights), sizes

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
 from jaxem.core.chart import Chart, Patch, patch_of
 from jaxem.core.control import any_lane, when
@@ -14,9 +15,8 @@ from jaxem.core.data import Data, as_arrays
 from jaxem.core.family import Family, Faults, Values
 from jaxem.core.iterative import checked_update
 from jaxem.core.kernel import Kernel
-from jaxem.core.model import Model, Statistics, Update
+from jaxem.core.model import Coordinates, Model, Statistics, Update
 from jaxem.core.options import positive_integer
-from jaxem.core.preparation import as_rows, bad_weights
 from jaxem.core.pytree import Node, Tree, same_structure, static, subtract
 from jaxem.core.rows import Rows, across
 from jaxem.core.tiling import Tile, Use
@@ -60,7 +60,7 @@ class Units(Node):
     labels: Array | None = None
 
 
-class ComponentModel(Model):
+class ComponentModel(Model, abc.ABC):
     """k components of a family, and a distribution over which one is at work.
 
     The parameters have the fields `mixing`, for that distribution, and `components`.
@@ -68,6 +68,8 @@ class ComponentModel(Model):
 
     family: Family
     k: int = static()
+
+    sequential = True  # unless each row has a single component: see `RowwiseModel`
 
     def __post_init__(self) -> None:
         if not isinstance(self.family, Family):
@@ -123,29 +125,17 @@ class ComponentModel(Model):
     def has_base(self, rows: Rows) -> bool:
         return jax.eval_shape(self.log_base, rows.first) is not None
 
-    def faults(self, data: Data, dtype: Any) -> Faults:
-        data = self.observe(data, dtype)
-        if data.weights is None:
-            return self.row_faults(data)
-        return {
-            "has a weight that is negative, infinite or NaN": bad_weights(data.weights),
-            **{cause: mask & (data.weights != 0) for cause, mask in self.row_faults(data).items()},
-        }
-
-    def witnesses(self, data: Data) -> Data:
-        """Data that have a bad row just if these do, and that may be quicker to check."""
-        return data
-
     def prepare(
         self, data: Data, dtype: Any, axis_name: Any = None, most: int | None = None, use: Use = Use.MANY
     ) -> Rows:
-        """`Rows` in tiles of about `most` rows, or of the size that suits the device."""
         data = self.observe(data, dtype)
-        rows = as_rows(data, dtype, axis_name, self.row_faults, self.witnesses, self.width(data), most, use)
-        rows = rows.replace(few=self.is_tiny(data))
+        rows = self.tile(data, dtype, axis_name, most, use).replace(few=self.is_tiny(data))
         if not self.has_base(rows):
             return rows
         return rows.replace(base=rows.sum(lambda tile: jnp.sum(tile.weights * self.log_base(tile))))  # type: ignore[operator]
+
+    def num_observations(self, rows: Rows) -> Array:
+        return self.units(rows).weights.sum()
 
     def is_tiny(self, data: Data) -> bool:
         """Whether a fit to these data takes far less time than its compilation."""
@@ -192,7 +182,6 @@ class ComponentModel(Model):
 
     @property
     def exact(self) -> bool:
-        """Whether `maximize` alone is an M-step that never raises F."""
         return self.family.exact
 
     def update(self, params: Tree, rows: Rows, **options: Any) -> Update:
@@ -200,6 +189,11 @@ class ComponentModel(Model):
         if self.exact:
             return self.maximize(params, self.statistics(params, rows, **options))
         return checked_update(self, params, rows, **options)
+
+    def can_maximize(self, shares: Array, count: Array, rows: Rows) -> Array:
+        """A component that a few batches miss, or barely touch, would be lost for good."""
+        least = 2 * self.family.min_rows(jax.eval_shape(self.units, rows).x)
+        return jnp.all((shares * count >= least) | ~self.active)
 
     def m_step(self, params: Tree, rows: Rows) -> Update:
         """The M-step for the q that `rows` hold, repeated from its own result if `params` were far off."""
@@ -210,10 +204,6 @@ class ComponentModel(Model):
         zero, zeros = jnp.zeros((), rows.dtype), jnp.zeros(self.num_components, rows.dtype)
         first = Update(params, zero, zero, zeros, zeros.astype(jnp.int32), jnp.array(True))
         return lax.scan(repeat, first, length=self.family.most_repeats if self.exact else 24)[0]
-
-    def log_likelihood(self, params: Tree, rows: Rows) -> Array:
-        weights = rows.tiles.weights.reshape(-1)[: rows.size]
-        return across(lax.psum, jnp.sum(weights * self.log_prob(params, rows)), rows.axis_name)
 
     @abc.abstractmethod
     def log_prob(self, params: Tree, rows: Rows) -> Array:
@@ -272,6 +262,16 @@ class ComponentModel(Model):
 
         return squared_length
 
+    def coordinates(self, params: Tree, rows: Rows) -> Coordinates:
+        centred, unravel = self.centred(rows), ravel_pytree(params)[1]
+        stats = centred.statistics(params, rows)
+        chart = centred.chart_from(params, stats)
+
+        def moved(step: Array) -> Tree:
+            return self.constrain(jax.tree.map(jnp.add, params, chart.color(unravel(step))))
+
+        return Coordinates(moved, jnp.any(centred.maximize(params, stats).floored > 0))
+
     # Starts and the search. These see few rows, so they may hold (k, u) arrays.
 
     @abc.abstractmethod
@@ -282,12 +282,14 @@ class ComponentModel(Model):
     def blank(self, rows: Rows, key: Array) -> Tree:
         """Rough parameters on the scale of the data."""
 
+    def start(self, rows: Rows, key: Array) -> Tree:
+        return self.blank(rows, key)
+
     @abc.abstractmethod
     def from_partition(self, rows: Rows, q: Array, key: Array) -> Tree:
         """Parameters from scratch, for (k, u) responsibilities."""
 
     def loosen(self, params: Tree) -> Tree:
-        """A fit to some rows, moved off the boundaries that EM on other rows could not leave."""
         return self.constrain(params.replace(components=self.family.loosen(params.components)))
 
     @abc.abstractmethod

@@ -1,18 +1,21 @@
-"""The protocol of a latent-variable model: all that algorithms and the driver may ask of one."""
+"""The protocol of a latent-variable model: all that algorithms, the driver and the analyses may ask of one."""
 
-import abc
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
-from jaxem.core.data import Data, as_array_data
+from jaxem.core.data import Data, as_array_data, num_rows
 from jaxem.core.family import Faults
-from jaxem.core.pytree import Node, Tree
+from jaxem.core.preparation import as_rows, bad_weights
+from jaxem.core.pytree import Node, Tree, epsilon
+from jaxem.core.rows import Rows, across
 from jaxem.core.tiling import Use
+from jaxem.core.values import cast_floats
 
 
 class Statistics(Node):
@@ -22,15 +25,29 @@ class Statistics(Node):
         weight: The total weight of the rows.
         log_likelihood: Their weighted total, at the parameters of the E-step.
         noise: The size of its rounding error.
-        mixing: Statistics for the distribution of the hidden variable.
-        components: The family's statistics.
+        mixing: In a model with components, the statistics for the distribution of the hidden variable.
+        components: And the family's statistics.
+        sums: In any other model, the weighted sums of its statistics.
     """
 
     weight: Array
     log_likelihood: Array
     noise: Array
-    mixing: Tree
-    components: Tree
+    mixing: Tree = None
+    components: Tree = None
+    sums: Tree = None
+
+    @classmethod
+    def of(cls, rows: Rows, log_likelihood: Array, sums: Tree) -> "Statistics":
+        """From the weighted totals of a pass over these rows, with a rounding error that is usual for their size."""
+        cells = sum(leaf.size for leaf in jax.tree.leaves(rows.tiles.x)) / rows.tiles.weights.size
+        noise = 2 * epsilon(rows.dtype) * (jnp.abs(log_likelihood) + cells * rows.total)
+        return cls(rows.total, log_likelihood, noise, sums=sums)
+
+    @property
+    def means(self) -> Tree:
+        """`sums` over the total weight."""
+        return jax.tree.map(lambda leaf: leaf / self.weight, self.sums)
 
 
 class Update(Node):
@@ -52,46 +69,103 @@ class Update(Node):
     floored: Array
     rough: Array
 
+    @classmethod
+    def of(cls, params: Tree, stats: Statistics, log_prior: Array | float = 0.0) -> "Update":
+        """For a model without components: the new parameters, and the statistics and the log prior of the old ones."""
+        energy, none = -(stats.log_likelihood + log_prior) / stats.weight, jnp.zeros(0, stats.weight.dtype)
+        energy = jnp.where(jnp.isfinite(energy), energy, jnp.nan)  # an infinite likelihood must not pass for the best
+        return cls(params, energy, stats.noise / stats.weight, none, none.astype(jnp.int32), jnp.array(False))
 
-class Model(Node, abc.ABC):
-    """Says what to fit, and holds no parameters. `rows` is always what `prepare` returned."""
+
+class Coordinates(NamedTuple):
+    """One number for each entry of the parameters, in which standard errors take the likelihood's curvature.
+
+    Attributes:
+        moved: The parameters at a (P,) step. They keep to the model's constraints.
+        bounded: Whether each coordinate, or all, may rest on a bound that the likelihood presses against.
+    """
+
+    moved: Callable[[Array], Tree]
+    bounded: Array
+
+
+class Model(Node):
+    """Says what to fit, and holds no parameters. Its fields are pytree leaves.
+
+    A subclass writes `statistics`, `maximize` and `log_prob`, and so gets weights, streams, shards, online EM, the
+    criteria and standard errors. All the other methods have defaults. `rows` is always what `prepare` returned.
+    """
+
+    has_rows: ClassVar[bool] = True
+    """Whether the first axis of the data holds independent rows, over which the log-likelihood adds."""
+
+    sequential: ClassVar[bool] = False
+    """Whether a row is a sequence of any length, with time on the second axis."""
+
+    anchored: ClassVar[bool] = True
+    """Whether statistics are centred on the parameters `about`, so that `maximize` must be given the same ones."""
 
     @property
-    @abc.abstractmethod
+    def exact(self) -> bool:
+        """Whether `maximize` alone is an M-step that never raises F. If not, `update` rereads the data."""
+        return True
+
+    @property
+    def draws(self) -> bool:
+        """Whether the E-step is random. `rows.key` is then a fresh key at each step."""
+        return False
+
+    @property
+    def has_likelihood(self) -> bool:
+        """Whether `log_likelihood` is known. Without it a run is judged by its parameters alone."""
+        return True
+
+    @property
     def num_components(self) -> int:
         """The length of `Update.shares`; 0 for a model without components."""
+        return 0
+
+    @property
+    def rowwise(self) -> bool:
+        """Whether each row belongs to one component, so that an algorithm may choose q row by row."""
+        return self.num_components > 0 and not self.sequential
 
     @property
     def active(self) -> Array:
         """(k,) which components take part. The others have no weight, and only pad k."""
         return jnp.ones(self.num_components, bool)
 
-    def read(self, data: Any) -> Data:
-        """Whatever the user passed, as `Data` of arrays. Runs outside `jit`."""
-        return as_array_data(data)
+    # The steps.
 
-    @abc.abstractmethod
-    def prepare(self, data: Data, dtype: Any, axis_name: Any = None, *, use: Use = Use.MANY) -> Any:
-        """The data in the form for passes: `Rows`, or any pytree with its `valid`, `total` and `observations`."""
+    def statistics(self, params: Tree, rows: Rows, about: Tree = None) -> Statistics:
+        """The E-step at `params`, summed over the rows. The sums are centred on `about`, by default `params`."""
+        raise ValueError(f"{type(self).__name__} has no statistics that add over its rows.")
 
-    @abc.abstractmethod
-    def faults(self, data: Data, dtype: Any) -> Faults:
-        """Why `prepare` found the data invalid."""
+    def maximize(self, about: Tree, stats: Statistics) -> Update:
+        """The M-step."""
+        raise ValueError(f"{type(self).__name__} has no M-step from statistics.")
 
-    def check(self, params: Tree, rows: Any) -> None:
-        """Raise `ValueError` if the parameters are not of this model, or not for data of this shape."""
-
-    def constrain(self, params: Tree) -> Tree:
-        """The parameters with the fixed values written in."""
-        return params
-
-    @abc.abstractmethod
     def update(self, params: Tree, rows: Any) -> Update:
         """One step of EM."""
+        return self.maximize(params, self.statistics(params, rows))
 
-    @abc.abstractmethod
+    def log_prob(self, params: Tree, rows: Rows) -> Array:
+        """(n,) unweighted log-likelihoods."""
+        raise ValueError(f"{type(self).__name__} has no log_prob method.")
+
     def log_likelihood(self, params: Tree, rows: Any) -> Array:
         """The weighted total, with all constants."""
+        weights = rows.tiles.weights.reshape(-1)[: rows.size]
+        return across(lax.psum, jnp.sum(weights * self.log_prob(params, rows)), rows.axis_name)
+
+    def log_prior(self, params: Tree) -> Array | float:
+        return 0.0
+
+    def can_maximize(self, shares: Array, count: Array, rows: Rows) -> Array:
+        """Whether the statistics of `count` rows like these, which gave these shares, are enough for an M-step."""
+        return jnp.array(True)
+
+    # The steps one at a time, through an explicit q.
 
     def posterior(self, params: Tree, rows: Any) -> Tree:
         """q, the E-step alone."""
@@ -101,8 +175,99 @@ class Model(Node, abc.ABC):
         """The M-step alone, for a model without components. Others find q in their rows."""
         raise ValueError(f"{type(self).__name__} has no M-step of its own.")
 
-    def log_prior(self, params: Tree) -> Array | float:
-        return 0.0
+    def free_energy(self, params: Tree, rows: Any, q: Tree) -> Array:
+        """F(q, θ), for a model without components. Others give its `terms`."""
+        raise ValueError(f"{type(self).__name__} has no free energy. CustomModel takes one as free_energy=.")
+
+    def m_step_objective(self, params: Tree, rows: Any) -> Callable[[Tree], Array]:
+        """The function of θ that a gradient M-step from `params` lowers, per unit weight.
+
+        At the posterior F has the gradient of the negative log posterior density, so by default that stands in.
+        """
+        return lambda theta: -(self.log_likelihood(theta, rows) + self.log_prior(theta)) / rows.total
+
+    # Data.
+
+    def read(self, data: Any) -> Data:
+        """Whatever the user passed, as `Data` of arrays. Runs outside `jit`."""
+        return as_array_data(data)
+
+    def observe(self, data: Data, dtype: Any) -> Data:
+        """Every field in its standard shape and type. Raises `ValueError` for a wrong shape."""
+        used = ("x", "weights") if self.has_rows else ("x",)
+        if extras := [name for name, field in vars(data).items() if name not in used and field is not None]:
+            raise ValueError(f"This model's functions see only x. Put {' and '.join(extras)} into it, as a pytree.")
+        return data.replace(x=cast_floats(data.x, dtype))
+
+    def row_faults(self, data: Data) -> Faults:
+        """Bad rows of data that `observe` returned, whatever their weight.
+
+        By default none: NaN and infinity may mean something to the model, such as a missing or a censored value.
+        """
+        return {"is invalid": jnp.zeros(num_rows(data), bool)}
+
+    def witnesses(self, data: Data) -> Data:
+        """Data that have a bad row just if these do, and that may be quicker to check."""
+        return data
+
+    def faults(self, data: Data, dtype: Any) -> Faults:
+        """Why `prepare` found the data invalid."""
+        data = self.observe(data, dtype)
+        if data.weights is None:
+            return self.row_faults(data)
+        return {
+            "has a weight that is negative, infinite or NaN": bad_weights(data.weights),
+            **{cause: mask & (data.weights != 0) for cause, mask in self.row_faults(data).items()},
+        }
+
+    def width(self, data: Data) -> int:
+        """Roughly how many numbers a pass holds for each row. The default is high, so that tiles are short."""
+        return max(4096, sum(leaf[:1].size for leaf in jax.tree.leaves(data.x)))
+
+    def prepare(
+        self, data: Data, dtype: Any, axis_name: Any = None, most: int | None = None, use: Use = Use.MANY
+    ) -> Any:
+        """`Rows` in tiles of about `most` rows, or of the size that suits the device.
+
+        A model without rows returns any pytree that has their `valid`, `total`, `observations`, `dtype`
+        and `axis_name`.
+        """
+        return self.tile(self.observe(data, dtype), dtype, axis_name, most, use)
+
+    def tile(self, data: Data, dtype: Any, axis_name: Any, most: int | None, use: Use) -> Rows:
+        """`prepare`, for data that `observe` returned."""
+        return as_rows(data, dtype, axis_name, self.row_faults, self.witnesses, self.width(data), most, use)
+
+    def num_observations(self, rows: Any) -> Array:
+        """The n of BIC."""
+        return rows.total
+
+    # Parameters.
+
+    def start(self, rows: Any, key: Array) -> Tree:
+        """Starting parameters. Those of a model with components are rough: `fit` starts it from partitions."""
+        raise ValueError(f"{type(self).__name__} cannot make its own start. Pass parameters as init=.")
+
+    def check(self, params: Tree, rows: Any) -> None:
+        """Raise `ValueError` if the parameters are not of this model, or not for data of this shape."""
+
+    def constrain(self, params: Tree) -> Tree:
+        """The parameters with the fixed values written in."""
+        return params
+
+    def loosen(self, params: Tree) -> Tree:
+        """A fit to some rows, moved off the boundaries that EM on other rows could not leave."""
+        return params
+
+    def values(self, params: Tree, stored: bool = False) -> Tree:
+        """The values that people read; with `stored`, in the form that loses least to rounding."""
+        return params
+
+    def num_params(self, params: Tree) -> Array:
+        """The number of free parameters."""
+        return jnp.asarray(sum(jnp.size(leaf) for leaf in jax.tree.leaves(params)))
+
+    # The geometry of the parameters.
 
     def squared_length(self, about: Tree, change: Tree, shares: Array) -> Array:
         """About twice the KL divergence between the joint distributions, for a small change of the leaves."""
@@ -112,6 +277,12 @@ class Model(Node, abc.ABC):
         """`squared_length` as a function of the change and the shares. It may read the data to learn their units."""
         return functools.partial(self.squared_length, about)
 
-    def start(self, rows: Any, key: Array) -> Tree:
-        """Starting parameters, for a model without components. Others start from partitions of the rows."""
-        raise ValueError(f"{type(self).__name__} cannot make its own start. Pass parameters as init=.")
+    def coordinates(self, params: Tree, rows: Any) -> Coordinates:
+        """By default each leaf is free, and moves in units of its own size."""
+        flat, unravel = ravel_pytree(params)
+        units = lax.stop_gradient(jnp.where(flat == 0, 1, jnp.abs(flat)))
+        return Coordinates(lambda step: self.constrain(unravel(flat + units * step)), jnp.array(False))
+
+    def score(self, params: Tree, rows: Any) -> Tree:
+        """The gradient of `log_likelihood`."""
+        return jax.grad(self.log_likelihood)(params, rows)

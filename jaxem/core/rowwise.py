@@ -19,6 +19,8 @@ from jaxem.core.tiling import Tile
 class RowwiseModel(ComponentModel):
     """Each row has one component, independently of the others, so an algorithm may choose q row by row."""
 
+    sequential = False
+
     @abc.abstractmethod
     def statistics(
         self, params: Tree, rows: Rows, about: Tree = None, assign: Assign = posterior_assignment

@@ -1,5 +1,6 @@
 """Arrays whose first axis is split among devices."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -79,6 +80,16 @@ def on_shards(function: Callable[..., T], layout: Layout | None, split: Tree, sh
         specs = (P(layout.axes), P())
         results = jax.shard_map(local, in_specs=specs, out_specs=specs, check_vma=check)(split, shared)
     return jax.tree.unflatten(structures[0], join(*results))
+
+
+def gathered(tree: T, layout: Layout | None) -> T:
+    """The arrays whole on every device of an explicit mesh, where a split axis cannot be indexed."""
+    return tree if layout is None else _gathered(tree, layout._replace(axes=()))
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def _gathered(tree: T, layout: Layout) -> T:
+    return on_shards(lambda tree, *_: tree, layout, tree, None)
 
 
 def part(leaves: list[Any], test: Callable[[Any], bool]) -> tuple[list[Any], list[Any]]:

@@ -125,7 +125,7 @@ def finish(model: Model, rows: Any, result: Result, known: Array | None = None) 
     """The result with its log-likelihood, unless that is `known`; and F there."""
     log_likelihood = model.log_likelihood(result.params, rows) if known is None else known
     log_likelihood = jnp.where(rows.valid, log_likelihood, jnp.nan)
-    broken = rows.valid & ~jnp.isfinite(log_likelihood)
+    broken = rows.valid & model.has_likelihood & ~jnp.isfinite(log_likelihood)
     status, flaw = (
         jnp.where(broken, jnp.int32(Status.NON_FINITE), result.status),
         jnp.where(broken, 3, result.flaw),

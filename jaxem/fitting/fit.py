@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.algorithms.base import Algorithm
-from jaxem.algorithms.default import default_algorithm
+from jaxem.algorithms.default import default_algorithm, with_draws
 from jaxem.algorithms.em import EM
 from jaxem.algorithms.gradient import Gradient
 from jaxem.algorithms.squarem import Squarem
@@ -112,6 +112,7 @@ def fit_to_plan(
     data = read(model, data)
     if derivative not in ("implicit", "unrolled"):
         raise ValueError(f'derivative must be "implicit" or "unrolled", not {derivative!r}.')
+    plan = plan.replace(algorithm=with_draws(model, plan.algorithm))
     start, key, method, restarts = read_start(init, key, restarts, plan)
     unrolled = None
     if derivative == "unrolled":
@@ -174,7 +175,7 @@ def make_plan(
 
 def _check_axes(model: Model, plan: Plan, data: Data, shared: Tree, axis_name: Any) -> None:
     """Inside a user's `shard_map`, only the rows may differ between devices, and only along `axis_name`."""
-    if not isinstance(model, ComponentModel):
+    if not model.has_rows:
         return  # its own functions may sum over the devices
     named = set(axis_name if isinstance(axis_name, tuple) else [axis_name])
     if stray := (varying_axes(data) - named) | varying_axes(shared):

@@ -15,13 +15,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
-from jaxem.algorithms.base import Algorithm, State
-from jaxem.algorithms.hard import Hard
+from jaxem.algorithms.base import Algorithm
 from jaxem.core.family import Family
-from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
 from jaxem.core.pytree import Node, Tree, static
-from jaxem.core.rows import across
 from jaxem.fitting.krylov import expose, linear_solve
 from jaxem.fitting.result import Result
 
@@ -30,7 +27,7 @@ class _Problem(Node):
     """Functions of the parameters. All that they depend on besides is among the leaves.
 
     Attributes:
-        step: One step of EM if `exact`; else it only writes in the fixed values.
+        step: The algorithm's fixed-point map if `exact`; else it only writes in the fixed values.
         objective: The mean log posterior density.
         family: What standardises the components, if there is one.
         exact: Whether the M-step is a formula. A guarded search stands still at the optimum, so it has no useful
@@ -52,40 +49,26 @@ def with_implicit_derivative(
 
     `closures` says that a user's function closes over traced values. Only tracing it now can reach those.
     """
-    family = model.family if isinstance(model, ComponentModel) else None
-    exact = model.exact if isinstance(model, ComponentModel) else True
-    step = _hard_step if isinstance(algorithm, Hard) else _em_step
-    objective = _hard_objective if isinstance(algorithm, Hard) else _objective
-    parts = [Partial(f, model, rows) for f in (step if exact else _constrain, objective, _log_likelihood)]
+    family = getattr(model, "family", None) if model.num_components else None
+    step = Partial(_step, algorithm, model, rows) if model.exact else Partial(_constrain, model)
+    parts = [step, Partial(_objective, algorithm, model, rows), Partial(_log_likelihood, model, rows)]
     if closures:
         parts, family = [expose(part, result.params) for part in parts], None
-    problem = _Problem(parts[0], parts[1], parts[2], family, exact, getattr(rows, "axis_name", None))
+    problem = _Problem(parts[0], parts[1], parts[2], family, model.exact, rows.axis_name)
     params, log_likelihood = _optimum(problem, start, result.params, result.log_likelihood, result.converged)
     return result.replace(params=params, log_likelihood=log_likelihood)
 
 
-def _em_step(model: Model, rows: Any, params: Tree) -> Tree:
-    return model.update(model.constrain(params), rows).params
+def _step(algorithm: Algorithm, model: Model, rows: Any, params: Tree) -> Tree:
+    return algorithm.fixed_point(model, model.constrain(params), rows)
 
 
-def _hard_step(model: Model, rows: Any, params: Tree) -> Tree:
-    return Hard().step(model, State.before(model, model.constrain(params), rows), rows).params
-
-
-def _constrain(model: Model, rows: Any, params: Tree) -> Tree:
+def _constrain(model: Model, params: Tree) -> Tree:
     return model.constrain(params)
 
 
-def _objective(model: Model, rows: Any, params: Tree) -> Array:
-    params = model.constrain(params)
-    return (model.log_likelihood(params, rows) + model.log_prior(params)) / rows.total
-
-
-def _hard_objective(model: Any, rows: Any, params: Tree) -> Array:
-    params = model.constrain(params)
-    best = model.map_joint(params, rows, lambda logits: logits.max(0), precise=True)
-    total = across(lax.psum, jnp.sum(rows.data().weights * best), rows.axis_name)
-    return (total + model.log_prior(params)) / rows.total
+def _objective(algorithm: Algorithm, model: Model, rows: Any, params: Tree) -> Array:
+    return algorithm.objective(model, model.constrain(params), rows)
 
 
 def _log_likelihood(model: Model, rows: Any, params: Tree) -> Array:

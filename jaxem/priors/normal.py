@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln
 
-from jaxem.core.control import is_concrete
+from jaxem.core.control import compiled, is_concrete
 from jaxem.core.data import as_arrays
 from jaxem.core.family import as_floats
 from jaxem.core.linalg import diagonal, diagonal_matrix, ldl
 from jaxem.core.pytree import Node, cast, epsilon
+from jaxem.core.shards import Layout, layout_of, on_shards
 
 
 class NormalInverseWishart(Node):
@@ -57,17 +58,9 @@ class NormalInverseWishart(Node):
 
         A singular covariance gives way to its diagonal, in which a constant column has a variance of its own size.
         """
-        x = as_floats(as_arrays(x)).reshape(len(x), -1)
-        d, top = x.shape[1], jnp.nanmax(x, 0)
-        mean = jnp.where(top == jnp.nanmin(x, 0), top, jnp.nanmean(x, 0))  # exact for a constant column
-        centred = jnp.nan_to_num(x - mean)
-        centred /= jnp.sqrt(jnp.maximum(jnp.sum(~jnp.isnan(x), 0) - 1, 1).astype(x.dtype))
-        covariance = jnp.matmul(centred.T, centred, precision="highest")
-        variance = diagonal(covariance)
-        floor = 64 * epsilon(x) * variance
-        singular = jnp.any(ldl(covariance, floor)[1] <= floor) | (len(x) <= d)
-        variance = jnp.where(variance > 0, variance, jnp.where(mean == 0, 1, mean**2))
-        return cls(mean, 0.01, d + 2, jnp.where(singular, diagonal_matrix(variance), covariance) / k ** (2 / d))
+        x = as_floats(as_arrays(x))
+        mean, covariance = _moments(x, layout_of(x))
+        return cls(mean, 0.01, len(mean) + 2, covariance / k ** (2 / len(mean)))
 
     def expand(self, like: Array) -> "NormalInverseWishart":
         """The prior with every axis written out, for (k, d) means of this type."""
@@ -90,6 +83,26 @@ class NormalInverseWishart(Node):
         log_gamma = gammas + d * (d - 1) / 4 * math.log(math.pi)
         of_covariance = jnp.where(self.df > d - 1, self.df / 2 * log_determinant - log_gamma, 0)
         return d / 2 * jnp.log(self.strength / (2 * math.pi)), of_covariance
+
+
+@compiled("layout")
+def _moments(x: Array, layout: Layout | None) -> tuple[Array, Array]:
+    """The mean and a regular covariance. The compiler divides the work on sharded rows."""
+    return on_shards(lambda x, *_: _moments_of(x), layout and layout._replace(axes=()), x, None)
+
+
+def _moments_of(x: Array) -> tuple[Array, Array]:
+    x = x.reshape(len(x), -1)
+    top = jnp.nanmax(x, 0)
+    mean = jnp.where(top == jnp.nanmin(x, 0), top, jnp.nanmean(x, 0))  # exact for a constant column
+    degrees = jnp.maximum(jnp.sum(~jnp.isnan(x), 0, keepdims=True) - 1, 1).astype(x.dtype)
+    centred = jnp.nan_to_num(x - mean[None]) / jnp.sqrt(degrees)
+    covariance = centred.T @ centred
+    variance = diagonal(covariance)
+    floor = 64 * epsilon(x) * variance
+    singular = jnp.any(ldl(covariance, floor)[1] <= floor) | (len(x) <= len(mean))
+    variance = jnp.where(variance > 0, variance, jnp.where(mean == 0, 1, mean**2))
+    return mean, jnp.where(singular, diagonal_matrix(variance), covariance)
 
 
 def _is_positive_definite(matrix: np.ndarray) -> bool:

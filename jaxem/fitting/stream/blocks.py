@@ -13,9 +13,10 @@ from jax import Array
 from jaxem.core.control import compiled
 from jaxem.core.data import Data
 from jaxem.core.entry import first_fault, refuse_too_few
-from jaxem.core.latent import ComponentModel
+from jaxem.core.model import Model
 from jaxem.core.pytree import Tree, float_type
 from jaxem.core.rows import Rows
+from jaxem.core.rowwise import RowwiseModel
 from jaxem.core.tiling import Use
 from jaxem.fitting.stream.batches import Piece, Reader, cells_in_row, open_pieces, power_of_two, release
 
@@ -75,9 +76,9 @@ class Stream:
     valid = True
     axis_name = None
 
-    def __init__(self, model: ComponentModel, source: Any, start: Tree, block_size: int | None, multiple: int) -> None:
+    def __init__(self, model: Model, source: Any, start: Tree, block_size: int | None, multiple: int) -> None:
         self.model, self.source, self.block_size, self.multiple = model, source, block_size, multiple
-        self.reader = Reader(model)
+        self.reader = Reader(_for_reading(model))
         self.size: int | None = None
         self.sums = np.zeros(3)
         self.passes = 0
@@ -145,7 +146,7 @@ class Stream:
     def _regroup(self) -> Iterator[Block]:
         filling: dict[Any, Block] = {}  # by form, as sequences come in a few lengths
         compiled_forms = set()
-        for piece in open_pieces(self.model, self.source):
+        for piece in open_pieces(self.reader.model, self.source):
             try:
                 batch = self.reader(piece.rows)
             except ValueError as error:
@@ -172,6 +173,18 @@ class Stream:
         return -(-size // self.multiple) * self.multiple
 
 
+@RowwiseModel.register
+class _PlainRows:
+    """A model without components, in the form in which the reader takes its rows for rows and not for sequences."""
+
+    def __init__(self, model: Model) -> None:
+        self.read = model.read
+
+
+def _for_reading(model: Model) -> Any:
+    return model if model.num_components or model.sequential else _PlainRows(model)
+
+
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An empty array that starts on a multiple of 64 bytes, so that a CPU device can use it without a copy."""
     size = math.prod(shape) * dtype.itemsize
@@ -186,11 +199,11 @@ def _block_size(batch: Data) -> int:
 
 
 @compiled("dtype")
-def _prepare(model: ComponentModel, data: Data, dtype: Any) -> Rows:
+def _prepare(model: Model, data: Data, dtype: Any) -> Rows:
     return model.prepare(data, dtype, use=Use.STREAM)
 
 
 @compiled("dtype")
-def _prepare_trusted(model: ComponentModel, data: Data, dtype: Any) -> Rows:
+def _prepare_trusted(model: Model, data: Data, dtype: Any) -> Rows:
     """For rows that an earlier pass has checked: the checks drop out of the compiled code."""
     return _prepare(model, data, dtype).replace(valid=jnp.array(True))

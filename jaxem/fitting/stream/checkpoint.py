@@ -41,7 +41,8 @@ class Checkpoint:
         self.checksum %= 2**64
 
     def save(self, state: Tree) -> None:
-        arrays = {str(index): leaf for index, leaf in enumerate(jax.device_get(jax.tree.leaves(state)))}
+        leaves = [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(state)]
+        arrays = {str(index): leaf for index, leaf in enumerate(jax.device_get(leaves))}
         write_arrays(self.path, {"settings": self.settings, "checksum": np.uint64(self.checksum), **arrays})
 
     def restore(self, like: Tree) -> Tree:
@@ -51,7 +52,8 @@ class Checkpoint:
             raise ValueError(f"The checkpoint {self.path} is from another version of jaxem. Delete it to start anew.")
         if int(self.saved["checksum"]) != self.checksum:
             raise ValueError(f"The checkpoint {self.path} is of a fit to other data. Delete it to start anew.")
-        return structure.unflatten([jnp.asarray(self.saved[str(index)]) for index in range(structure.num_leaves)])
+        saved = structure.unflatten([jnp.asarray(self.saved[str(index)]) for index in range(structure.num_leaves)])
+        return jax.tree.map(lambda old, new: jax.random.wrap_key_data(new) if _is_key(old) else new, like, saved)
 
     def _read(self) -> dict[str, np.ndarray]:
         try:
@@ -65,3 +67,8 @@ class Checkpoint:
                 "Delete it to start anew."
             )
         return saved
+
+
+def _is_key(leaf: Any) -> bool:
+    """An algorithm that draws keeps a key in its memory."""
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -9,14 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.algorithms.base import Algorithm
-from jaxem.algorithms.em import EM
-from jaxem.algorithms.online import Online
-from jaxem.algorithms.quasi_newton import QuasiNewton
+from jaxem.algorithms.default import default_algorithm
 from jaxem.algorithms.squarem import Squarem
 from jaxem.core.control import compiled, is_concrete
 from jaxem.core.data import Data
 from jaxem.core.entry import refuse_too_few
-from jaxem.core.latent import ComponentModel
+from jaxem.core.model import Model
 from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Tree, cast, zeros_like
 from jaxem.fitting.driver import RUNNING, Plan, Run, advance, begin, conclude, finish
@@ -28,13 +26,13 @@ from jaxem.fitting.stream.blocks import ExhaustedError, Stream
 from jaxem.fitting.stream.checkpoint import Checkpoint
 from jaxem.fitting.stream.passes import Streamed, StreamedOnline
 from jaxem.fitting.stream.sample import Reservoir
-from jaxem.steps import require_components
+from jaxem.steps import require_rows
 
 _Found = tuple[Runs, Array] | None  # the runs of the search on the sample, and the flaw of the best
 
 
 def fit_stream(
-    model: ComponentModel,
+    model: Model,
     batches: Any,
     *,
     key: Array | None = None,
@@ -58,18 +56,20 @@ def fit_stream(
     Args:
         batches: A function that returns a fresh iterator of batches, each of any size and of any kind that `fit`
             takes. Or a list of batches; or an array, frame, dict or `Data` to read in slices, such as a memory map.
-        algorithm: `Squarem()`, `QuasiNewton()`, `EM()` or `Online(batch_size)`. `Online` with `max_steps=1` starts
-            from the first block and fits in a single pass. It also takes an iterator that can be read only once;
-            the log-likelihood, which needs another pass, is then NaN.
+        algorithm: Any whose `streams` is true. `Online` with `max_steps=1` starts from the first block and fits in a
+            single pass. It also takes an iterator that can be read only once; the log-likelihood, which needs
+            another pass, is then NaN.
         checkpoint: A file to rewrite after each step. If it exists, the fit goes on from it.
         block_size: The number of rows to compute on at a time. The default takes a few megabytes on a CPU.
 
     Raises:
         ValueError: For a stream that is empty, can be read only once or changes, naming the batch that is at fault.
     """
-    if isinstance(batches, Iterator) and isinstance(algorithm, Online) and max_steps is None:
-        max_steps = 1
+    algorithm = default_algorithm(require_rows(model, "fit_stream")) if algorithm is None else algorithm
     plan = make_plan(algorithm, tol, max_steps, stop, history, record, progress)
+    minibatch = algorithm.minibatch
+    if isinstance(batches, Iterator) and minibatch and max_steps is None:
+        plan = plan.replace(max_steps=1)
     start, key, method, restarts = read_start(init, key, restarts, plan)
     once = _check(model, batches, plan, (start, key), checkpoint)
     block_size = None if block_size is None else positive_integer(block_size, "block_size")
@@ -79,39 +79,47 @@ def fit_stream(
         settings = (model, start, seed, method, restarts, plan.replace(tol=None, max_steps=None, progress=False))
         store = Checkpoint(checkpoint, settings)
 
-    stream = Stream(model, batches, start, block_size, algorithm.batch_size if isinstance(algorithm, Online) else 1)
-    if isinstance(algorithm, Online):
+    stream = Stream(model, batches, start, block_size, minibatch or 1)
+    if minibatch:
         plan = plan.replace(algorithm=StreamedOnline(algorithm))
     resumes = store is not None and store.saved is not None
     reservoir = Reservoir(model, stream.first, key) if start is None and not resumes else None
     _survey(stream, reservoir, store, once)
     found: _Found = None
-    if reservoir is not None:
+    # Without components only restarts could improve a start, and each might cost more than a few epochs do.
+    searches = model.num_components or restarts or not minibatch
+    if reservoir is not None and not searches:
+        start = _start(model, reservoir.data(), key, stream.dtype)
+    elif reservoir is not None:
         best = _search(model, reservoir.data(), key, method, restarts, stream.dtype, plan.progress)
         start, found = best.params, (best.runs, best.flaw)
     elif start is None:
-        start, found = zeros_like(jax.eval_shape(model.blank, stream.first, key)), (Runs(0, 0), 0)  # type: ignore
+        start = zeros_like(jax.eval_shape(model.start, stream.first, key))
+        found = (Runs(0, 0), 0) if searches else None  # type: ignore
     else:
         model.check(start, stream.first)
         start = cast(start, stream.dtype)
 
-    result = _drive(Streamed(model), stream, start, found, plan, store, once)
+    result = _drive(Streamed(model), stream, start, key, found, plan, store, once)
     warn_of_trouble(result, fixed_length=once or plan.tol == 0)
     return result
 
 
 def _check(model: Any, batches: Any, plan: Plan, arguments: Tree, checkpoint: Any) -> bool:
     """Refuse what cannot be streamed, and say whether the fit makes a single pass."""
-    if not require_components(model, "fit_stream").exact:
+    if not require_rows(model, "fit_stream").exact:
         raise ValueError(
-            "fit_stream needs a Mixture or HMM whose M-step takes only summed statistics. An iterative or custom "
+            "fit_stream needs a model whose M-step takes only summed statistics. An iterative or custom "
             "M-step rereads the data: fit it in memory, on a sample or on sharded rows."
         )
-    if not isinstance(plan.algorithm, EM | Squarem | QuasiNewton | Online):
-        raise ValueError(f"fit_stream runs Squarem, QuasiNewton, EM or Online, not {type(plan.algorithm).__name__}.")
+    if not plan.algorithm.streams:
+        raise ValueError(
+            "fit_stream runs algorithms that only make passes, such as Squarem, QuasiNewton, EM and Online, "
+            f"not {type(plan.algorithm).__name__}, which needs the rows in memory."
+        )
     if not is_concrete((model, plan, arguments, jnp.zeros(()))):
         raise ValueError("fit_stream reads its batches in Python, so it cannot run under jit, vmap or grad.")
-    once = isinstance(plan.algorithm, Online) and plan.max_steps == 1
+    once = plan.algorithm.minibatch is not None and plan.max_steps == 1
     if isinstance(batches, Iterator) and not once:
         raise ValueError(
             "batches is a one-shot iterator, but each pass needs a fresh one. Pass a function that makes one, or "
@@ -136,9 +144,14 @@ def _survey(stream: Stream, reservoir: Reservoir | None, store: Checkpoint | Non
         refuse_too_few(stream.model, present)
 
 
+@compiled("dtype")
+def _start(model: Model, sample: Data, key: Array, dtype: Any) -> Tree:
+    return model.start(model.prepare(sample, dtype), key)
+
+
 @compiled("method", "restarts", "dtype", "progress")
 def _search(
-    model: ComponentModel,
+    model: Model,
     sample: Data,
     key: Array,
     method: int | None,
@@ -153,9 +166,16 @@ def _search(
 
 @jax.disable_jit()
 def _drive(
-    model: Streamed, stream: Stream, start: Tree, found: _Found, plan: Plan, store: Checkpoint | None, once: bool
+    model: Streamed,
+    stream: Stream,
+    start: Tree,
+    key: Array | None,
+    found: _Found,
+    plan: Plan,
+    store: Checkpoint | None,
+    once: bool,
 ) -> Result:
-    run = begin(model, stream, model.constrain(start), None, plan)
+    run = begin(model, stream, model.constrain(start), key if plan.algorithm.draws else None, plan)
     if store is not None and store.saved is not None:
         run, found, tol = store.restore((run, found, plan.tol))
         run = _reopened(run, plan, same_tol=bool(tol == plan.tol))

@@ -17,21 +17,18 @@ from jax import Array, lax
 
 from jaxem.algorithms.base import Algorithm, State
 from jaxem.algorithms.online import Online, Window
+from jaxem.core.assign import Assign
 from jaxem.core.control import compiled
-from jaxem.core.data import Data
-from jaxem.core.family import Faults
-from jaxem.core.latent import ComponentModel
-from jaxem.core.model import Model, Update
+from jaxem.core.model import Model, Statistics, Update
 from jaxem.core.pytree import Tree, zeros_like
 from jaxem.core.rows import Rows, compensated_add
-from jaxem.core.tiling import Use
 from jaxem.fitting.stream.blocks import Stream
 
 
 class Streamed(Model):
     """`model`, reading a `Stream`."""
 
-    model: ComponentModel
+    model: Model
 
     @property
     def num_components(self) -> int:
@@ -41,20 +38,24 @@ class Streamed(Model):
     def active(self) -> Array:
         return self.model.active
 
-    def prepare(self, data: Data, dtype: Any, axis_name: Any = None, *, use: Use = Use.MANY) -> Any:
-        return self.model.prepare(data, dtype, axis_name, use=use)
-
-    def faults(self, data: Data, dtype: Any) -> Faults:
-        return self.model.faults(data, dtype)
+    @property
+    def rowwise(self) -> bool:
+        return self.model.rowwise
 
     def constrain(self, params: Tree) -> Tree:
         return self._run("constrain", params)
 
-    def update(self, params: Tree, rows: Stream) -> Update:
-        return self._run("maximize", params, self._sum("statistics", params, rows))
+    def statistics(self, params: Tree, rows: Any, about: Tree = None, assign: Assign | None = None) -> Statistics:
+        return self._sum(lambda block: _call(self.model, "statistics", params, block, about, assign=assign), rows)
+
+    def maximize(self, about: Tree, stats: Statistics) -> Update:
+        return self._run("maximize", about, stats)
+
+    def update(self, params: Tree, rows: Stream, assign: Assign | None = None) -> Update:
+        return self.maximize(params, self.statistics(params, rows, assign=assign))
 
     def log_likelihood(self, params: Tree, rows: Stream) -> Array:
-        return self._sum("log_likelihood", params, rows)
+        return self._sum(lambda block: _call(self.model, "log_likelihood", params, block), rows)
 
     def log_prior(self, params: Tree) -> Array:
         return self._run("log_prior", params)
@@ -67,17 +68,17 @@ class Streamed(Model):
         return _call(self.model, method, *args)
 
     @jax.disable_jit(False)
-    def _sum(self, method: str, params: Tree, stream: Stream) -> Any:
-        return _compensated_sum(_two_at_a_time(lambda rows: _call(self.model, method, params, rows), stream))
+    def _sum(self, function: Callable[[Rows], Tree], stream: Stream) -> Any:
+        return _compensated_sum(_two_at_a_time(function, stream))
 
 
-@compiled("method")
-def _call(model: ComponentModel, method: str, *args: Any) -> Any:
-    return getattr(model, method)(*args)
+@compiled("method", "assign")
+def _call(model: Model, method: str, *args: Any, assign: Assign | None = None) -> Any:
+    return getattr(model, method)(*args, **({} if assign is None else {"assign": assign}))
 
 
 @compiled()
-def _squared_length(model: ComponentModel, about: Tree, rows: Rows, change: Tree, shares: Array) -> Array:
+def _squared_length(model: Model, about: Tree, rows: Rows, change: Tree, shares: Array) -> Array:
     return model.ruler(about, rows)(change, shares)
 
 
@@ -114,7 +115,7 @@ def _add(total: Tree, lost: Tree, term: Tree) -> tuple[Tree, Tree]:
 class StreamedOnline(Algorithm):
     """`online`, with an epoch that is one pass. Rows are shuffled within each block, but not between blocks."""
 
-    online: Online
+    online: Any
 
     monotone = False
 
@@ -137,7 +138,7 @@ class StreamedOnline(Algorithm):
 
         with jax.disable_jit(False):
             log_likelihood, noise = _compensated_sum(absorb(*pair) for pair in stream.read())
-            if not window.update.shares.any():  # the stream ended before the first M-step
+            if not window.update.noise and window.stats.weight > 0:  # the stream ended before the first M-step
                 window = window.replace(update=_call(inner, "maximize", window.anchor, window.stats))
             count = -(-stream.size // online.batch_size)
             return _close(online, inner, state, window, log_likelihood, noise, stream.total, count)
@@ -148,7 +149,7 @@ _close = compiled()(lambda online, *args: online.close(*args))
 
 @compiled()
 def _absorb_block(
-    online: Online, model: ComponentModel, window: Window, rows: Rows, order: Array, count: int, total: Array, most: Any
+    online: Online, model: Model, window: Window, rows: Rows, order: Array, count: int, total: Array, most: Any
 ) -> tuple[Window, tuple[Array, Array]]:
     """The window after `count` minibatches of the rows in this order, and their log-likelihood and its noise."""
     data, indices = rows.data(), order.reshape(-1, online.batch_size)

@@ -9,9 +9,7 @@ from jax import Array
 
 from jaxem.core.control import compiled
 from jaxem.core.data import Data
-from jaxem.core.latent import ComponentModel
 from jaxem.core.rows import Rows
-from jaxem.core.rowwise import RowwiseModel
 from jaxem.core.sampling import draw
 from jaxem.fitting.starts import sample_size
 from jaxem.fitting.stream.batches import cells_in_row, lengthen
@@ -25,9 +23,9 @@ class Reservoir:
     The thinning favours outlying rows, so a small distant cluster survives it.
     """
 
-    def __init__(self, model: ComponentModel, first: Rows, key: Array) -> None:
+    def __init__(self, model: Any, first: Rows, key: Array) -> None:
         self.model, self.dtype, self.key = model, first.dtype, key
-        self.least = 2 * (sample_size(model, first) or 2048) if isinstance(model, RowwiseModel) else 2
+        self.least = 2 * (sample_size(model, first) or 2048) if model.rowwise else 2
         self.parts: list[Data] = []
         self.thinnings = 0
 
@@ -40,7 +38,7 @@ class Reservoir:
 
     def data(self) -> Data:
         parts = self.parts
-        if not isinstance(self.model, RowwiseModel):
+        if self.model.sequential:
             length = max(jax.tree.leaves(part.x)[0].shape[1] for part in parts)
             parts = [lengthen(part, length) for part in parts]
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
@@ -54,7 +52,7 @@ _as_data = jax.jit(lambda rows: rows.data())
 
 
 @compiled("size", "dtype")
-def _thin(model: ComponentModel, data: Data, key: Array, size: int, dtype: Any) -> Data:
-    if isinstance(model, RowwiseModel):
+def _thin(model: Any, data: Data, key: Array, size: int, dtype: Any) -> Data:
+    if model.rowwise:
         return model.subsample(None, model.prepare(data, dtype), size, key).data()
-    return draw(data, jnp.ones_like(data.weights), size, key)  # whole sequences, as more will join them
+    return draw(data, jnp.ones_like(data.weights), size, key)  # sequences stay whole, as more will join them
