@@ -9,6 +9,7 @@ import pytest
 from jax import P
 from jax.sharding import AxisType
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import jaxem
 
@@ -112,3 +113,37 @@ def test_the_steps_keep_rows_where_they_are():
 def test_sharded_columns_give_the_same_fit():
     x = jax.device_put(SMALL, jax.NamedSharding(jax.make_mesh((2,), ("columns",)), P(None, "columns")))
     assert_same_fit(jaxem.fit(MODEL, x, init=START), jaxem.fit(MODEL, SMALL, init=START))
+
+
+def test_resampling_and_priors_take_sharded_rows(key):
+    counts = np.random.default_rng(0).poisson(4.2, 200).astype(np.float32)
+    model, null = jaxem.Mixture(jaxem.Poisson(), 1), jaxem.Mixture(jaxem.Poisson(fixed={"rate": 4.0}), 1)
+    data = jaxem.Data(shard(counts), shard(np.full(200, 2.0)))
+    params = jaxem.fit(model, data, init=model.params(weights=[1.0], components={"rate": [[1.0]]})).params
+    rates = jaxem.bootstrap(model, params, data, 201, key=key).components.rate
+    assert rates.shape == (201, 1, 1) and len(np.unique(rates)) > 150
+    assert_allclose(np.std(rates), counts.std() / 20, rtol=0.15)
+
+    test = jaxem.likelihood_ratio_test(null, model, data, 199, key=key, restarts=1)
+    statistic = 4 * (stats.poisson(counts.mean()).logpmf(counts) - stats.poisson(4).logpmf(counts)).sum()
+    assert_allclose([test.statistic, test.p_value], [statistic, stats.chi2(1).sf(statistic)], atol=0.07)
+
+    prior = jaxem.priors.NormalInverseWishart.for_data(shard(SMALL), 2)
+    assert_allclose(prior.scale, np.cov(SMALL.T) / 2, rtol=1e-4)
+
+
+@meshes
+def test_a_model_of_one_row_on_sharded_rows(kind, key):
+    def expect(params, row):
+        return -0.5 * ((row - params) ** 2).sum(), row
+
+    model, x = jaxem.CustomModel.per_row(expect, lambda params, mean: mean, lambda key, x: x[0]), shard(SMALL, kind)
+    params = jaxem.fit(model, x, key=key, restarts=1).params
+    assert_allclose(params, SMALL.mean(0), rtol=1e-5)
+    assert_allclose(jaxem.standard_errors(model, params, x), 800**-0.5, rtol=1e-3)
+
+    def local(x):
+        return jaxem.fit(model, x, key=key, restarts=1, axis_name="rows").params
+
+    mapped = jax.shard_map(local, mesh=x.sharding.mesh, in_specs=P("rows"), out_specs=P())
+    assert_allclose(jax.jit(mapped)(x), params, rtol=1e-5)

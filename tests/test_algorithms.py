@@ -283,3 +283,46 @@ def test_a_model_without_a_component_for_each_row_is_refused(algorithm, key):
     init = model.params(initial=[0.5, 0.5], transition=np.full((2, 2), 0.5), components={"rate": [[1.0], [3.0]]})
     with pytest.raises(ValueError, match="row by row"):
         jaxem.fit(model, np.arange(9), init=init, algorithm=algorithm, key=key)
+
+
+class Shrunk(jaxem.Algorithm):
+    """A user's algorithm that does not end at EM's maximum: it shrinks each M-step by a matrix."""
+
+    matrix: jax.Array
+
+    monotone = False
+
+    def step(self, model, state, rows):
+        update = model.update(state.params, rows)
+        return state.after(update.replace(params=self.matrix @ update.params))
+
+    def fixed_point(self, model, params, rows):
+        return self.matrix @ model.update(params, rows).params
+
+
+class Loose(Shrunk):
+    """The same, which only says that its maximum is not EM's."""
+
+    tight = False
+    fixed_point = jaxem.Algorithm.fixed_point
+
+
+HALFWAY = jaxem.CustomModel(lambda p, x: p, lambda p, x, q: (q + x) / 2, lambda p, x: -((p - x) ** 2).sum())
+
+
+@pytest.mark.parametrize("algorithm", [Shrunk, Loose])
+def test_a_users_algorithm_states_its_own_fixed_point(algorithm):
+    matrix = np.float32([[0.8, 0.1], [0.0, 0.5]])
+
+    def fitted(x):
+        return jaxem.fit(HALFWAY, x, init=np.zeros(2), algorithm=algorithm(matrix), stop="params").params
+
+    assert_allclose(jax.jacfwd(fitted)(np.float32([1, 2])), np.linalg.solve(2 * np.eye(2) - matrix, matrix), atol=1e-4)
+
+
+def test_a_users_step_keeps_full_precision_in_their_own_loop():
+    algorithm, rows = Shrunk(np.eye(2, dtype="float32")), jaxem.prepare(HALFWAY, np.ones(2))
+    step = jax.jit(lambda state: algorithm.step(HALFWAY, state, rows))
+    text = step.lower(algorithm.init(HALFWAY, np.zeros(2), rows)).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)

@@ -104,12 +104,12 @@ def test_errors_keep_to_the_constraints_of_the_m_step(method, rng):
     probs, covariance = np.bincount(code, minlength=4) / 4000, x.T @ x / 4000
     params = {"probs": probs, "covariance": covariance, "zero": np.zeros(2), "unused": 0.3}
     errors = jaxem.standard_errors(CustomModel.per_row(expect, maximize), params, (code, x), method=method)
-    assert_allclose(errors["probs"], np.sqrt(probs * (1 - probs) / 4000), rtol=1e-3)
+    assert_allclose(errors["probs"], np.where(probs > 0, np.sqrt(probs * (1 - probs) / 4000), np.nan), rtol=1e-3)
     wishart = np.sqrt((covariance**2 + np.outer(*[np.diag(covariance)] * 2)) / 4000)
     assert_allclose(
         errors["covariance"], wishart if method == "observed" else (x * x.T[..., None]).std(1) / 4000**0.5, 2e-3
     )
-    assert np.all(errors["zero"] == 0) and not errors["unused"] < 100
+    assert np.all(errors["zero"] == 0) and np.isnan(errors["unused"])
 
 
 def test_a_model_of_one_row_streams(key, tmp_path):

@@ -144,3 +144,48 @@ def test_bad_arguments_are_named(overlapping):
         jaxem.standard_errors(MODEL, params, data.replace(weights=np.where(np.arange(600) == 3, -1.0, 1)))
     with pytest.raises(ValueError, match="needs a model with components"):
         jaxem.standard_errors(jaxem.Gaussian(), params, data)
+
+
+@pytest.mark.parametrize("method", ["observed", "sandwich"])
+def test_a_coefficient_that_the_data_do_not_bound_has_no_small_error(method, rng):
+    u, model = rng.normal(size=(1000, 3)), jaxem.Mixture(jaxem.LogisticRegression(), 1)
+    for slope in (1e4, 1e5, 1e6, 1e9):  # separated, up to where the information underflows
+        params = model.params(weights=[1.0], components={"intercept": [0.0], "coefficients": [[slope, 0, 0]]})
+        errors = jaxem.standard_errors(model, params, (u, 1.0 * (u[:, 0] > 0)), method=method)["components"]
+        assert not errors["coefficients"][0, 0] < slope
+
+    # A group without any counts, and a column of zeros, leave the other errors as they are without them.
+    model = jaxem.Mixture(jaxem.PoissonRegression(), 1)
+    start = model.params(weights=[1.0], components={"intercept": [0.0], "coefficients": np.zeros((1, 3))})
+    for _ in range(4):
+        group, u = rng.random(1000) < 0.1, rng.normal(size=1000)
+        y = ~group * rng.poisson(np.exp(u / 2))
+        data = np.c_[group, np.zeros(1000), u], y
+        params = jaxem.fit(model, data, init=start).params
+        errors = jaxem.standard_errors(model, params, data, method=method)["components"]["coefficients"][0]
+        design = np.c_[np.ones(1000), u][~group]
+        rate = np.exp(design @ [params.components.intercept[0], params.components.coefficients[0, 2]])
+        inverse = np.linalg.inv(design.T * rate @ design)
+        scatter = design.T * (rate if method == "observed" else (y[~group] - rate) ** 2) @ design
+        assert not errors[0] < abs(params.components.coefficients[0, 0]) and np.isnan(errors[1])
+        assert_allclose(errors[2], np.sqrt((inverse @ scatter @ inverse)[1, 1]), rtol=0.02)
+
+
+def test_weights_that_cannot_be_frequencies_are_refused(overlapping, rng, key):
+    params, data = fit(overlapping, np.ones(600))
+    uneven = rng.dirichlet(np.ones(600))
+    functions = [jaxem.aic, jaxem.bic, jaxem.icl, jaxem.standard_errors, jaxem.summary]
+    for weights in (np.full(600, 1 / 600), uneven, 100 * uneven, np.r_[0.9, 0.1, np.zeros(598)]):
+        for function in (*functions, lambda *args: jaxem.bootstrap(*args, 9, key=key)):
+            with pytest.raises(ValueError, match="reads weights as frequencies"):
+                function(MODEL, params, data.replace(weights=weights))
+    scaled = data.replace(weights=uneven)
+    assert np.isnan(jax.jit(jaxem.bic)(MODEL, params, scaled))
+    assert np.isnan(jax.jit(jaxem.standard_errors)(MODEL, params, scaled)["weights"]).all()
+    assert np.isnan(jaxem.summary(MODEL, params, scaled, method="sandwich").fit[0]["bic"])
+
+    # Weights of mean 1, responsibilities, and expected counts with a long tail near 0 are all taken as they are.
+    log_prob = np.asarray(jaxem.log_prob(MODEL, params, overlapping), float)
+    for weights in (600 * uneven, rng.random(600), 5 * np.exp(-np.arange(600) / 20)):
+        expected = 11 * np.log(weights.sum()) - 2 * weights @ log_prob
+        assert_allclose(jaxem.bic(MODEL, params, data.replace(weights=weights)), expected, rtol=1e-5)

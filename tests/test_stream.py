@@ -178,3 +178,30 @@ ONE_SHOT, SHRINKING = iter([GOOD]), itertools.count(300, -1)
 def test_a_bad_stream_gets_an_error_that_says_why(batches, options, message):
     with pytest.raises(ValueError, match=message):
         stream(batches, **options)
+
+
+class Jittered(jaxem.Algorithm):
+    """A user's algorithm, which draws and makes its own step from statistics."""
+
+    monotone = False
+    draws = True
+
+    def init(self, model, params, rows, *, key=None):
+        return jaxem.State.before(model, params, rows, key)
+
+    def step(self, model, state, rows):
+        key, own = jax.random.split(state.memory)
+        update = model.maximize(state.params, model.statistics(state.params, rows))
+        stride = jax.random.uniform(own, minval=1, maxval=1.5)
+        params = jax.tree.map(lambda old, new: old + stride * (new - old), state.params, update.params)
+        return state.after(update.replace(params=params)).replace(memory=key)
+
+
+@pytest.mark.parametrize("algorithm", [Jittered(), jaxem.Hard()], ids=repr)
+def test_any_algorithm_that_only_makes_passes_streams(algorithm, overlapping, key, tmp_path):
+    options = {"algorithm": algorithm, "key": key, "tol": 0, "history": 4}
+    expected = jaxem.fit(MODEL, overlapping, init=START, max_steps=4, **options)
+    for max_steps in (2, 4):
+        result = stream(overlapping, max_steps=max_steps, checkpoint=tmp_path / "fit.npz", **options)
+    assert_allclose(result.history, expected.history, rtol=1e-6)
+    assert_allclose(result.params.components.mean, expected.params.components.mean, atol=1e-5)

@@ -25,6 +25,7 @@ from jaxem.steps import require_model, require_rows
 METHODS = ("observed", "sandwich")
 
 _STEEP = 4  # a squared slope, in units of the curvature: two standard errors from the maximum
+_QUIET = 0.01  # a scatter of the scores, over the information, that no real parameter has
 
 
 def standard_errors(model: Model, params: Tree, data: Any, *, method: str = "observed") -> Values:
@@ -51,11 +52,14 @@ def _errors(model: Model, params: Tree, rows: Any, sandwich: bool) -> Values:
         raise ValueError('The sandwich compares independent rows or sequences, but there is one. Use "observed".')
     if model.has_rows:
         rows = rows.replace(few=True)  # a fast kernel's cancellation would be squared in a Hessian
-    origin = jnp.zeros_like(ravel_pytree(params)[0])
-    moved, bounded = model.coordinates(params, rows)
+    flat, unravel = ravel_pytree(params)
+    origin, (moved, on_floor, constant) = jnp.zeros_like(flat), model.coordinates(params, rows)
+
+    def flat_values(params: Tree) -> Array:
+        return ravel_pytree(model.values(params))[0]
 
     values, unravel_values = ravel_pytree(model.values(params))
-    _, change = jax.linearize(lambda step: ravel_pytree(model.values(moved(step)))[0], origin)
+    _, change = jax.linearize(lambda step: flat_values(moved(step)), origin)
     pull_back = jax.linear_transpose(change, origin)
     # Half of a triangular leaf moves nothing, and nothing moves the zeros of a diagonal matrix.
     live_values, live_steps = change(_generic(origin)) != 0, pull_back(_generic(values))[0] != 0
@@ -64,11 +68,16 @@ def _errors(model: Model, params: Tree, rows: Any, sandwich: bool) -> Values:
         curvature, weights = curvature_of(model, moved, live_steps, rows, sandwich), rows.tiles.weights
         count, usable = jnp.sum(weights > 0), rows.valid & (sandwich | are_frequencies(weights))
     else:
-        curvature, count = curvature_of_whole(model, moved, live_steps, rows), jnp.array(0)
-        # Where the likelihood still climbs by many errors, a constraint that only the M-step knows holds it back.
-        climbs = curvature.gradient**2 > _STEEP * jnp.abs(jnp.diagonal(curvature.information))
-        usable = change(jnp.where(climbs, _generic(origin), 0)) == 0
-    error = _delta_method(curvature, bounded, count, sandwich)
+        curvature, count, usable = curvature_of_whole(model, moved, live_steps, rows), jnp.array(0), rows.valid
+    error = _delta_method(curvature, on_floor, count, sandwich)
+
+    # The coordinates come from the data, so they leave out a value whose information is 0 or has underflowed, as
+    # that of a perfectly separated regression does. Unless it is fixed, its error is unknown, not 0.
+    probe = jnp.where(constant, 0, _generic(origin))
+    free = jax.jvp(lambda flat: flat_values(model.constrain(unravel(flat))), (flat,), (probe,))[1] != 0
+    usable &= live_values | ~free
+    if not model.num_components:
+        usable &= change(jnp.where(_is_not_peak(curvature), _generic(origin), 0)) == 0
 
     def error_at(index: Array) -> Array:
         return error(pull_back(jax.nn.one_hot(index, len(values), dtype=values.dtype))[0])
@@ -77,21 +86,27 @@ def _errors(model: Model, params: Tree, rows: Any, sandwich: bool) -> Values:
     return unravel_values(jnp.where(usable, errors, jnp.nan))
 
 
+def _is_not_peak(curvature: Curvature) -> Array:
+    """(P,) where the likelihood is level, or climbs against a constraint that only a user's M-step knows."""
+    own = jnp.abs(jnp.diagonal(curvature.information))
+    return (own == 0) | (curvature.gradient**2 > _STEEP * curvature.power * own)
+
+
 def _generic(like: Array) -> Array:
     """A vector whose entries cancel in no sum."""
     return jnp.asarray(np.random.default_rng(0).normal(size=like.shape), like.dtype)
 
 
-def _delta_method(curvature: Curvature, bounded: Array, count: Array, sandwich: bool) -> Callable[[Array], Array]:
+def _delta_method(curvature: Curvature, on_floor: Any, count: Array, sandwich: bool) -> Callable[[Array], Array]:
     """The function from the (P,) derivatives of a value to its error."""
     size, eps = len(curvature.gradient), epsilon(curvature.gradient)
     own = jnp.abs(jnp.diagonal(curvature.information))
     # Along a real parameter the scores vary about as much as the likelihood bends. Where they do not, the bend
     # is rounding, or the slope that is left on a curved ridge. It takes enough rows to tell.
     enough = count > jnp.sum(own > 0)
-    quiet = jnp.diagonal(curvature.scatter) <= 0.01 * curvature.power * own
+    quiet = jnp.diagonal(curvature.scatter) <= _QUIET * curvature.power * own
     saturated = (own == 0) | (quiet & (enough | (own < 0.1)))
-    held = bounded & (curvature.gradient**2 > 0.25 * curvature.power * own)
+    held = on_floor & (curvature.gradient**2 > 0.25 * curvature.power * own)
 
     coupled = ~saturated & ~held
     unit = lax.rsqrt(jnp.where(own > 1e-30, own, eps))
@@ -107,7 +122,10 @@ def _delta_method(curvature: Curvature, bounded: Array, count: Array, sandwich: 
         slopes = slopes / jnp.where(largest > 0, largest, 1)
         along = (slopes * scale) @ axes
         solved = along * jnp.where(flat, 0, 1 / bends)
-        variance = jnp.sum(solved * (solved @ scatter if sandwich else along))
+        variance = jnp.sum(solved * along)
+        if sandwich:  # the scores vanish as an estimate runs off to infinity, and what is left of them is rounding
+            robust, modelled = jnp.sum(solved * (solved @ scatter)), curvature.power * variance
+            variance = jnp.where(enough & (robust < _QUIET * modelled), modelled, robust)
         alone = jnp.sum(jnp.where(saturated & ~held, slopes * unit, 0) ** 2)
         undetermined = jnp.sum(jnp.where(flat, along**2, 0)) > 1e-3 * jnp.sum(along**2) + 0.01 * alone
         return jnp.where(undetermined, jnp.nan, largest * jnp.sqrt(jnp.maximum(variance, 0) + curvature.power * alone))

@@ -82,11 +82,14 @@ class Coordinates(NamedTuple):
 
     Attributes:
         moved: The parameters at a (P,) step. They keep to the model's constraints.
-        bounded: Whether each coordinate, or all, may rest on a bound that the likelihood presses against.
+        on_floor: Whether some rest on a floor that the likelihood presses against.
+        constant: (P,) entries that the M-step holds, beyond those that `constrain` does. Any other that no step
+            moves is one of which the data say nothing.
     """
 
     moved: Callable[[Array], Tree]
-    bounded: Array
+    on_floor: Array | bool = False
+    constant: Array | bool = False
 
 
 class Model(Node):
@@ -281,7 +284,7 @@ class Model(Node):
         """By default each leaf is free, and moves in units of its own size."""
         flat, unravel = ravel_pytree(params)
         units = lax.stop_gradient(jnp.where(flat == 0, 1, jnp.abs(flat)))
-        return Coordinates(lambda step: self.constrain(unravel(flat + units * step)), jnp.array(False))
+        return Coordinates(lambda step: self.constrain(unravel(flat + units * step)))
 
     def score(self, params: Tree, rows: Any) -> Tree:
         """The gradient of `log_likelihood`."""

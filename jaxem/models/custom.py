@@ -293,25 +293,21 @@ class PerRow(Formulas):
         slopes /= jnp.where(sizes > 0, sizes, 1)[:, None]  # keeps squares in range, whatever the units
         shift, products = rows.sum(visit)
         covariances = products - jnp.outer(shift, slopes @ shift)  # (S, P) of the statistics with the rows' pulls
-        whitening, varies = _whitening(slopes @ covariances)
-        directions = lax.stop_gradient(covariances @ whitening)
-        # An entry that is estimated, but that no row pulls on, is on a bound or undetermined. It moves by itself.
-        alone = ~varies & jnp.any(slopes != 0, 1)
-        units = lax.stop_gradient(jnp.where(alone, jnp.where(flat == 0, 1, jnp.abs(flat)), 0))
+        directions = lax.stop_gradient(covariances @ _whitening(slopes @ covariances))
 
         def moved(step: Array) -> Tree:
-            return unravel(flat + (m_step(means + directions @ step) - m_step(means)) + units * step)
+            return unravel(flat + (m_step(means + directions @ step) - m_step(means)))
 
-        return Coordinates(moved, alone)
+        return Coordinates(moved, constant=jnp.all(slopes == 0, 1))
 
 
-def _whitening(covariance: Array) -> tuple[Array, Array]:
-    """W with Wᵀ C W the projection onto the directions that vary, and which of the entries vary at all."""
+def _whitening(covariance: Array) -> Array:
+    """W with Wᵀ C W the projection onto the directions that vary."""
     varies = jnp.diagonal(covariance) > 0
     unit = jnp.where(varies, lax.rsqrt(jnp.diagonal(covariance)), 0)
     spreads, axes = jnp.linalg.eigh(unit[:, None] * covariance * unit[None])
     roots = jnp.where(spreads > 8 * epsilon(spreads) * spreads[-1], lax.rsqrt(spreads), 0)
-    return jnp.where(varies[None], unit[:, None] * ((axes * roots[None]) @ axes.T), 0), varies
+    return jnp.where(varies[None], unit[:, None] * ((axes * roots[None]) @ axes.T), 0)
 
 
 def _check_functions(required: dict[str, Any], **optional: Any) -> None:
