@@ -12,6 +12,7 @@ SUITES = [
     "structures",
     "families",
     "custom",
+    "topics",
     "search",
     "algorithms",
     "workflow",

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
@@ -10,6 +11,7 @@ from scipy import optimize, stats
 
 import jaxem
 from jaxem import CustomModel, Data
+from jaxem.algorithms.plain_gradient import PlainGradient
 from jaxem.core.row_totals import weighted_total
 
 # A meta-analysis: x = u + e, where u ~ N(mean, variance) is hidden and each row's error is known.
@@ -224,6 +226,27 @@ def test_a_free_energy_stands_in_for_the_likelihood():
     assert jaxem.free_energy(model, BEST, data, jaxem.e_step(model, START, data)) > 10 - TOTAL
     assert_allclose(jaxem.bic(model, BEST, data), 2 * np.log(len(X)) - 2 * TOTAL, rtol=1e-6)
     assert_allclose(flat(jaxem.standard_errors(model, BEST, data)), ERRORS, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("model", "algorithm"),
+    [
+        (CustomModel(e_step, None, free_energy=free_energy), PlainGradient(optax.lbfgs(), 3)),
+        (CustomModel(e_step, None, free_energy=free_energy), PlainGradient(optax.adam(0.05))),
+        (PER_ROW, PlainGradient(optax.sgd(optax.exponential_decay(0.5, 100, 0.5)), batch_size=100)),
+    ],
+    ids=["lbfgs", "adam", "minibatches"],
+)
+def test_gradient_m_steps(model, algorithm):
+    result = jaxem.fit(model, (X, ERROR), init=START, algorithm=algorithm)
+    assert result.converged
+    assert_allclose(result.log_likelihood, TOTAL, atol=0.02)
+
+
+def test_a_fit_without_an_m_step_has_derivatives():
+    model, algorithm = CustomModel(e_step, None, free_energy=free_energy), PlainGradient(optax.lbfgs())
+    slope = jax.grad(lambda shift: jaxem.fit(model, (X + shift, ERROR), init=START, algorithm=algorithm).params["mean"])
+    assert_allclose(slope(0.0), 1, rtol=1e-2)
 
 
 def test_a_constraint_that_only_the_whole_m_step_knows_gives_no_error(rng):

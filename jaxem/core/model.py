@@ -182,12 +182,13 @@ class Model(Node):
         """F(q, θ), for a model without components. Others give its `terms`."""
         raise ValueError(f"{type(self).__name__} has no free energy. CustomModel takes one as free_energy=.")
 
-    def m_step_objective(self, params: Tree, rows: Any) -> Callable[[Tree], Array]:
+    def m_step_objective(self, params: Tree, rows: Any, total: Array) -> Callable[[Tree], Array]:
         """The function of θ that a gradient M-step from `params` lowers, per unit weight.
 
+        `rows` may be a batch of data of this `total` weight, against which the prior counts.
         At the posterior F has the gradient of the negative log posterior density, so by default that stands in.
         """
-        return lambda theta: -(self.log_likelihood(theta, rows) + self.log_prior(theta)) / rows.total
+        return lambda theta: -self.log_likelihood(theta, rows) / rows.total - self.log_prior(theta) / total
 
     # Data.
 

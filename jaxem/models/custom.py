@@ -129,6 +129,10 @@ class CustomModel(Formulas):
         return PerRow(init, _checked_count(num_params), expect, maximize)
 
     @property
+    def exact(self) -> bool:
+        return self.improve is not None
+
+    @property
     def draws(self) -> bool:
         return self.random
 
@@ -175,9 +179,9 @@ class CustomModel(Formulas):
             return super().free_energy(params, rows, q)
         return _scalar(_call("free_energy", self.energy, params, rows.x, q), "free_energy", rows.dtype)
 
-    def m_step_objective(self, params: Tree, rows: Whole) -> Callable[[Tree], Array]:
+    def m_step_objective(self, params: Tree, rows: Whole, total: Array) -> Callable[[Tree], Array]:
         if self.energy is None and self.likelihood is not None:
-            return super().m_step_objective(params, rows)
+            return super().m_step_objective(params, rows, total)
         q = self.posterior(params, rows)
         return lambda theta: self.free_energy(theta, rows, q)
 
