@@ -1,4 +1,4 @@
-"""From a pandas or polars frame to a family, and to the arrays that it reads."""
+"""From a pandas, polars or pyarrow frame to a family, and to the arrays that it reads."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -11,14 +11,15 @@ import numpy as np
 from jaxem.core.data import Data
 from jaxem.core.entry import read
 from jaxem.core.family import Family
+from jaxem.core.frames import Source, sources
 from jaxem.core.model import Model
+from jaxem.core.names import names_in
+from jaxem.core.pytree import Tree
 from jaxem.families.bernoulli import Bernoulli
 from jaxem.families.categorical import Categorical
 from jaxem.families.frame import FrameFamily
-from jaxem.families.frame_columns import Column, Source, sources
+from jaxem.families.frame_columns import FEW_LEVELS, Column, check_categories, levels_of
 from jaxem.families.gaussian import Gaussian
-
-_FEW_LEVELS = 20
 
 
 def family_for(
@@ -29,7 +30,7 @@ def family_for(
     categorical: Iterable[Any] = (),
     missing: bool | None = None,
 ) -> FrameFamily:
-    """A family for the columns of a pandas or polars frame. It remembers their names and levels.
+    """A family for the columns of a pandas, polars or pyarrow frame. It remembers their names and levels.
 
     It is a `Product` of up to three parts: "numeric", one `Gaussian` over all numbers; "boolean", a `Bernoulli` for
     booleans and for numbers that are just 0 and 1; and "categorical", a `Categorical` for text and categories.
@@ -56,19 +57,20 @@ def family_for(
     for part in sorted({column.part for column in columns}):
         own = [column for column in columns if column.part == part]
         family = _checked(parts[part] if part in parts else _default(part, own, numeric), own)
-        nulls = any(np.isnan(found[column.name].encode(column)).any() for column in own)
+        nulls = any(np.isnan(column.encode(found[column.name])).any() for column in own)
         allowed = nulls if missing is None else missing
         parts[part] = dataclasses.replace(family, missing=True) if allowed else family  # type: ignore[type-var]
     return FrameFamily(parts, columns=columns)
 
 
-def encode(model: Model, frame: Any) -> Any:
+def encode(model: Model, frame: Any, params: Tree = None) -> Any:
     """The arrays that the model reads from a frame, for use under `jit`, `vmap` and `grad`.
 
     For a family from `family_for` they are a dict by part, with categories as codes and nulls as NaN.
-    `Data` that holds a frame gives `Data` of arrays.
+    `Data` that holds a frame gives `Data` of arrays. Under any other family, the columns are put in the order
+    that `params` remember.
     """
-    data = jax.tree.map(jnp.asarray, read(model, frame))
+    data = jax.tree.map(jnp.asarray, read(model, frame, names_in(params)))
     bare = all(field is None for name, field in vars(data).items() if name != "x")
     return data.x if bare and not isinstance(frame, Data) else data
 
@@ -87,12 +89,16 @@ def _named_parts(frame: Any, families: Mapping[Any, Family]) -> tuple[dict[str, 
 
 
 def _column(source: Source, part: str | None, is_category: bool) -> Column:
-    if (kind := source.kind()) == "empty":
+    kind = source.kind
+    categories = is_category or kind == "categorical"
+    if kind == "empty" or (categories and not (levels := levels_of(source))):
         raise ValueError(f"Column {source.name!r} holds no values. Drop it.")
-    if is_category or kind == "categorical":
-        levels, wanted = source.levels(), is_category or part or source.declared_levels()
+    if categories:
+        if not is_category:
+            check_categories(source)
+        wanted = is_category or part or source.declared_levels()
         # A level that one row has to itself holds that row in the component where it starts.
-        if not wanted and len(levels) > max(_FEW_LEVELS, 0.9 * len(source.series)):
+        if not wanted and len(levels) > max(FEW_LEVELS, 0.9 * len(source.series)):
             raise ValueError(
                 f"Column {source.name!r} has {len(levels)} different values in {len(source.series)} rows, as an "
                 "identifier has. Drop it, or name it in categorical= to model it all the same."
@@ -104,7 +110,7 @@ def _column(source: Source, part: str | None, is_category: bool) -> Column:
             "Drop it, convert it (dates to days since the first, say), or name it in categorical=."
         )
     if kind == "numeric":
-        values = source.floats()
+        values = source.numbers()
         if np.nanmin(values) == 0 and np.nanmax(values) == 1 and not np.any((values > 0) & (values < 1)):
             kind = "boolean"  # normal components would collapse onto the two values
     return Column(source.name, part or kind)

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxem.core.frames import as_numbers, is_frame
+from jaxem.core.names import Names, match
 from jaxem.core.pytree import Node, Tree
 from jaxem.core.rounding import check_rounding
 
@@ -40,6 +42,15 @@ def as_data(data: Any) -> Data:
     return data if isinstance(data, Data) else Data(data)
 
 
+def by_name(data: Any, names: Names, just_gate: bool = False) -> Any:
+    """A user's data with the columns of their frames in the order of `names`, to which new frames add their own."""
+    if isinstance(data, list) and data and (is_frame(data[0]) or isinstance(data[0], Data | tuple | dict)):
+        return [by_name(dataset, names, just_gate) for dataset in data]
+    if isinstance(data, Data):
+        return data.replace(x=by_name(data.x, names, just_gate), gate=match(data.gate, names, "gate"))
+    return data if just_gate and is_frame(data) else match(data, names)
+
+
 def as_array_data(data: Any) -> Data:
     """`as_data`, with arrays in every field."""
     if not isinstance(data, Data):
@@ -64,10 +75,20 @@ def _from_list(rows: list[Any], name: str) -> Any:
 
 
 def _as_array(leaf: Any, name: str) -> Any:
+    array = as_unrounded(leaf, name)
+    if isinstance(array, jax.Array) or jax.config.read("jax_enable_x64") or array.size == 0:
+        return array
+    if array.dtype.kind in "iu" and max(int(array.max()), -int(array.min())) > 2**24:
+        array = array.astype(float)  # JAX would wrap what does not fit in int32
+    return check_rounding(array, name) if array.dtype == np.float64 and name not in _FACTORS else array
+
+
+def as_unrounded(leaf: Any, name: str = "x") -> Any:
+    """One array of real numbers, still in the precision that it came in."""
     if isinstance(leaf, list):
         leaf = _from_list(leaf, name)
     if not isinstance(leaf, jax.Array):
-        leaf = _as_numbers(leaf, name)
+        leaf = as_numbers(leaf) if is_frame(leaf) else _as_numbers(leaf, name)
     if jnp.issubdtype(leaf.dtype, np.complexfloating):
         raise ValueError(f"{name} is complex. Pass its real and imaginary parts as columns.")
     return leaf
@@ -91,11 +112,7 @@ def _as_numbers(leaf: Any, name: str) -> np.ndarray:
             advice = "For text or categories in a frame, take the family from jaxem.family_for(frame)."
             advice = advice if name == "x" else "Number the categories from 0, as pandas.factorize does."
             raise ValueError(f"{name} must hold numbers, but: {error}. {advice}") from error
-    if jax.config.read("jax_enable_x64") or array.dtype.kind not in "fiu" or array.size == 0:
-        return array
-    if array.dtype.kind in "iu" and max(int(array.max()), -int(array.min())) > 2**24:
-        array = array.astype(float)  # JAX would wrap what does not fit in int32
-    return check_rounding(array, name) if array.dtype == np.float64 and name not in _FACTORS else array
+    return array
 
 
 def pad(datasets: Sequence[Any]) -> Data:
@@ -105,7 +122,7 @@ def pad(datasets: Sequence[Any]) -> Data:
     Array([[1., 1., 1.],
            [1., 0., 0.]], dtype=float32)
     """
-    parts = [as_array_data(dataset) for dataset in datasets]
+    parts = [as_array_data(dataset) for dataset in by_name(list(datasets), {})]
     if not parts:
         raise ValueError("pad needs at least one dataset, but the list is empty.")
     sizes = [num_rows(part) for part in parts]

@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array
 
 from jaxem.core.control import compiled
-from jaxem.core.data import Data, num_rows
+from jaxem.core.data import Data, by_name, num_rows
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
+from jaxem.core.names import Names, names_in, with_names
 from jaxem.core.pytree import Params, Tree, cast, float_type
 from jaxem.core.shards import Layout, join, layout_of, on_shards, part
 from jaxem.core.tiling import Use
@@ -20,13 +21,15 @@ from jaxem.core.tiling import Use
 T = TypeVar("T")
 
 
-def read(model: Model, data: Any) -> Data:
+def read(model: Model, data: Any, names: Names | None = None) -> Data:
+    """A user's data as arrays. The columns of frames are put in the order of `names`, and new ones are added to it."""
     if not isinstance(model, Model):
         raise ValueError(
             "The first argument must be a model, such as jaxem.Mixture(jaxem.Gaussian(), 3), "
             f"not a {type(model).__name__}."
         )
-    return model.read(data)
+    just_gate = isinstance(model, ComponentModel) and model.family.reads_names
+    return model.read(by_name(data, {} if names is None else names, just_gate))
 
 
 def enter(model: Model, params: Tree, data: Data, axis_name: Any = None, use: Use = Use.MANY) -> tuple[Tree, Any]:
@@ -85,14 +88,14 @@ def call(
             f"The order is (model, params, data), but the second is a {type(params).__name__}. "
             "Parameters are result.params, or what jaxem.init or model.params(**values) returns."
         )
-    data = read(model, data)
+    data = read(model, data, names := names_in(params))
     layout = layout_of(data)
     if layout is not None and not local:
         layout = layout._replace(axes=())
     result, valid = _call(function, layout, use, model, params, data, *args)
     if is_false(valid):
         explain(model, data)
-    return result
+    return with_names(result, names)
 
 
 def is_false(flag: Array) -> bool:

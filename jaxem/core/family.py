@@ -54,6 +54,9 @@ class Family(Node, abc.ABC):
     most_repeats: ClassVar[int] = 4
     """How often `m_step` may call an exact `maximize` whose estimate stays rough."""
 
+    reads_names: ClassVar[bool] = False
+    """Whether `read` picks a frame's columns by name. If not, the parameters remember the names."""
+
     def __post_init__(self) -> None:
         if self.fixed is not None:
             if not isinstance(self.fixed, Mapping):

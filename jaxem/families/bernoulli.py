@@ -4,12 +4,15 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxem.core.family import Estimate
+from jaxem.core.control import is_concrete
+from jaxem.core.data import as_unrounded
+from jaxem.core.family import Estimate, Values, as_floats
 from jaxem.core.pytree import Params, Tree
 from jaxem.families.cells import Arrays, CellFamily
-from jaxem.families.domains import PROBABILITY, lifted, log_shares
+from jaxem.families.domains import PROBABILITY, finite_log, lifted, log_shares
 from jaxem.priors.scalar import Beta
 
 
@@ -59,6 +62,21 @@ class Bernoulli(CellFamily):
 
     def cell_log_prior(self, prior: Beta, params: BinaryParams) -> Array:
         return prior.log_prob(*params.log_probs)
+
+    def stored_values(self, params: BinaryParams) -> Values:
+        """With 1 − `probs` as a value of its own, since floats are coarse near 1 and fine near 0."""
+        return {"probs": params.probs, "complement": jax.nn.sigmoid(-params.logits)}
+
+    def params(self, values: Values, k: int) -> BinaryParams:
+        params = super().params({name: value for name, value in values.items() if name != "complement"}, k)
+        probs = as_unrounded(values["probs"], "probs")
+        probs, complement = as_floats(probs), as_floats(values.get("complement", 1 - probs))
+        if complement.shape != probs.shape or (
+            is_concrete(values) and np.any(abs(1 - np.add(probs, complement)) > 1e-5)
+        ):
+            raise ValueError("complement must be 1 − probs. To change probs, leave it out.")
+        PROBABILITY.check("complement", complement)
+        return params.replace(logits=finite_log(probs) - finite_log(complement.astype(probs.dtype)))
 
     def expectation(self, params: BinaryParams) -> Array:
         return params.probs

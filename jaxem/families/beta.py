@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.core.family import Estimate
+from jaxem.core.family import Estimate, Faults, any_in_row
 from jaxem.core.pytree import Params, epsilon
 from jaxem.families.cells import Arrays
 from jaxem.families.coupled import CoupledFamily
@@ -58,6 +58,15 @@ class Beta(CoupledFamily):
 
     def in_support(self, x: Array) -> Array:
         return (x > 0) & (x < 1)
+
+    def faults(self, x: Array) -> Faults:
+        if x.dtype == jnp.float64:
+            return super().faults(x)
+        cause = (
+            f"holds a value that in float32 is not {self.support}, as Beta needs: within 3e-8 of 1 or 1e-38 of 0 it "
+            "rounds to that end. If it lay inside, enable x64; or for values near 1, model 1 − x"
+        )
+        return {cause: any_in_row(jnp.asarray, (x == 0) | (x == 1))} | super().faults(x)
 
     def features(self, x: Array) -> Arrays:
         return [jnp.log(x), jnp.log1p(-x)]

@@ -9,8 +9,9 @@ import numpy as np
 
 from jaxem.core.data import as_arrays
 from jaxem.core.family import Family, Faults
+from jaxem.core.frames import is_frame, sources
 from jaxem.core.pytree import Tree, static
-from jaxem.families.frame_columns import Column, library_of, sources
+from jaxem.families.frame_columns import Column
 from jaxem.families.product import Named, Product
 
 _MOST_NAMED = 48  # with more columns an error names only the part, as a mask for each would slow compilation
@@ -42,13 +43,13 @@ class FrameFamily(Product):
     def read(self, x: Any) -> Named:
         if isinstance(x, Mapping):
             return super().read(x)
-        return self._encode(x) if library_of(x) else self._split(as_arrays(x), self.columns)
+        return self._encode(x) if is_frame(x) else self._split(as_arrays(x), self.columns)
 
     def _encode(self, frame: Any) -> Named:
         found = sources(frame, [column.name for column in self.columns])
-        arrays = {column.name: found[column.name].encode(column) for column in self.columns}
+        arrays = {column.name: column.encode(found[column.name]) for column in self.columns}
         # Codes and booleans fit in any float, so the numbers alone decide the type.
-        numeric = [c.name for c in self.columns if c.levels is None and found[c.name].kind() == "numeric"]
+        numeric = [c.name for c in self.columns if c.levels is None and found[c.name].kind == "numeric"]
         dtype = np.result_type(*{arrays[name].dtype for name in numeric} or [np.float64])
         parts = {
             part: np.stack([arrays[column.name] for column in self.columns_of(part)], 1, dtype=dtype)
@@ -69,7 +70,7 @@ class FrameFamily(Product):
             if len(row) != len(names):
                 raise ValueError(f"The row must hold just the values of the columns {names}, not {row}.")
             row = dict(zip(names, row, strict=True))
-        if library_of(row) or not hasattr(row, "keys"):
+        if is_frame(row) or not hasattr(row, "keys"):
             return row
         cells = {str(name): cell for name, cell in row.items()}
         scalars_by_name = cells.keys() == set(names) and not any(map(np.ndim, cells.values()))

@@ -1,13 +1,28 @@
-"""Reading the columns of pandas and polars frames. Neither library is imported before a frame of it arrives."""
+"""What a family remembers of a frame's columns, and how text becomes levels."""
 
-import abc
-import collections
-from collections.abc import Collection, Iterable
-from typing import Any, ClassVar, NamedTuple
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxem.core.frames import HOW_TO_READ, Source, some
+
 Level = str | int | float | bool
+
+FEW_LEVELS = 20
+"""Up to this many different values may well be categories, whatever they look like."""
+
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DATE = re.compile(
+    rf"\d{{1,4}}([-/.]) ?\d\d?\1 ?\d{{1,4}}(?![\d.])|^(19|20)\d\d[-/](0[1-9]|1[0-2])$|\d:\d\d"
+    rf"|\d(st|nd|rd|th)?\.?[-/ ]?{_MONTH}\.?([-/, ]+\d|$)|\b{_MONTH}\.?[-/ ]\d",
+    re.IGNORECASE,
+)
+_NUMBER = re.compile(r"[-+−($€£¥' ]*[.,]?\d[\d.,'’ ]*(e[-+]?\d+)?[-%$€£¥)* ]*", re.IGNORECASE)
+_BOUND = re.compile(r"[<>≤≥]=? ?")
+_QUANTITY = re.compile(r"\W*\d")  # such as "12.5 kg"
 
 
 class Column(NamedTuple):
@@ -22,134 +37,82 @@ class Column(NamedTuple):
     part: str
     levels: tuple[Level, ...] | None = None
 
-    def codes(self, values: Iterable[Any]) -> list[int]:
-        """The code of each of these levels."""
-        known, found = {level: code for code, level in enumerate(self.levels or ())}, list(map(_plain, values))
+    def codes(self, values: Iterable[Any]) -> list[float]:
+        """The code of each of these levels. Blank text is null, and gets NaN."""
+        levels = list(enumerate(self.levels or ()))
+        known = {"": np.nan} | {_tidy(level): code for code, level in levels} | {level: code for code, level in levels}
+        found = [level if level in known else _tidy(level) for level in map(_plain, values)]
         if unknown := [level for level in found if level not in known]:
             raise ValueError(
-                f"Column {self.name!r} has the unknown level {_some(unknown)}. The model knows {_some(known)}."
+                f"Column {self.name!r} has the unknown level {some(unknown)}. "
+                f"The model knows {some(self.levels or ())}."
             )
         return [known[level] for level in found]
 
-
-class Source(abc.ABC):
-    """A column of a frame."""
-
-    def __init__(self, name: str, series: Any) -> None:
-        self.name, self.series = name, series
-
-    @abc.abstractmethod
-    def kind(self) -> str | None:
-        """One of "numeric", "boolean", "categorical" and "empty"; None for a type that no family reads."""
-
-    @abc.abstractmethod
-    def floats(self) -> np.ndarray:
-        """The values, with NaN for null. Float32 if the column is, and otherwise float64."""
-
-    @abc.abstractmethod
-    def factorize(self) -> tuple[np.ndarray, list[Any]]:
-        """Codes with -1 for null, and the distinct values that they stand for."""
-
-    @abc.abstractmethod
-    def declared_levels(self) -> list[Any] | None:
-        """The levels that the column's type lists."""
-
-    def levels(self) -> tuple[Level, ...]:
-        """The declared levels in their order, or else the values that occur, sorted."""
-        if declared := self.declared_levels():
-            return tuple(map(_plain, declared))
-        found = set(map(_plain, self.factorize()[1]))
-        return tuple(sorted(found, key=lambda level: (isinstance(level, str), level)))
-
-    def encode(self, column: Column) -> np.ndarray:
-        """Numbers, or the codes of the column's levels. Null is NaN."""
-        if column.levels is None:
-            if (kind := self.kind()) == "empty":
-                return np.full(len(self.series), np.nan)
-            if kind not in ("numeric", "boolean"):
-                raise ValueError(f"Column {self.name!r} must hold numbers, but has the type {self.series.dtype}.")
-            return self.floats()
-        codes, found = self.factorize()
-        return np.array([*column.codes(found), np.nan])[codes]
+    def encode(self, source: Source) -> np.ndarray:
+        """Numbers, or the codes of the levels, with NaN for null. Float32 if the column is, and otherwise float64."""
+        if self.levels is None:
+            values = source.numbers()
+            narrow = source.series.dtype.is_float() and values.itemsize < 8
+            return values.astype(np.float32 if narrow else np.float64, copy=False)
+        codes, found = source.distinct
+        return np.array([*self.codes(found), np.nan])[codes]
 
 
-class _Pandas(Source):
-    KINDS: ClassVar[dict[str, str]] = {
-        **dict.fromkeys(["integer", "floating", "mixed-integer-float", "decimal"], "numeric"),
-        **dict.fromkeys(["string", "categorical"], "categorical"),
-        "boolean": "boolean",
-    }
-
-    def kind(self) -> str | None:
-        from pandas.api.types import infer_dtype
-
-        return self.KINDS.get(infer_dtype(self.series)) if self.series.notna().any() else "empty"
-
-    def floats(self) -> np.ndarray:
-        narrow = getattr(self.series.dtype, "numpy_dtype", self.series.dtype) in (np.float16, np.float32)
-        return self.series.to_numpy(np.float32 if narrow else np.float64, na_value=np.nan)
-
-    def factorize(self) -> tuple[np.ndarray, list[Any]]:
-        codes, found = self.series.factorize()
-        return codes, list(found)
-
-    def declared_levels(self) -> list[Any] | None:
-        return list(self.series.cat.categories) if self.series.dtype.name == "category" else None
+def levels_of(source: Source) -> tuple[Level, ...]:
+    """The declared levels in their order, or else the values that occur, sorted. Spacing makes no difference."""
+    declared = source.declared_levels()
+    levels = [level for level in dict.fromkeys(map(_tidy, declared or source.distinct[1])) if level != ""]
+    return tuple(levels if declared else sorted(levels, key=lambda level: (isinstance(level, str), level)))
 
 
-class _Polars(Source):
-    def kind(self) -> str | None:
-        import polars as pl
+def check_categories(source: Source) -> None:
+    """Raise `ValueError` for text that may well mean something other than its categories.
 
-        if (dtype := self.series.dtype).is_numeric():
-            return "numeric" if len(self._known()) else "empty"
-        kinds = {pl.Boolean: "boolean"} | dict.fromkeys([pl.String, pl.Categorical, pl.Enum], "categorical")
-        return kinds.get(dtype.base_type()) if len(self._known()) else "empty"
-
-    def floats(self) -> np.ndarray:
-        import polars as pl
-
-        return self.series.cast(pl.Float32 if self.series.dtype == pl.Float32 else pl.Float64).to_numpy()
-
-    def factorize(self) -> tuple[np.ndarray, list[Any]]:
-        import polars as pl
-
-        if not len(found := self._known().unique(maintain_order=True)):
-            return np.full(len(self.series), -1), []
-        codes = self.series.replace_strict(found, range(len(found)), default=-1, return_dtype=pl.Int64)
-        return codes.to_numpy(), found.to_list()
-
-    def declared_levels(self) -> list[Any] | None:
-        import polars as pl
-
-        return self.series.dtype.categories.to_list() if self.series.dtype == pl.Enum else None
-
-    def _known(self) -> Any:
-        return (self.series.drop_nans() if self.series.dtype.is_float() else self.series).drop_nulls()
+    What a marked number or an ambiguous date stands for is for the user to say, so nothing is parsed.
+    """
+    if doubt := _other_meaning(source) or _case_clash(source):
+        raise ValueError(f"Column {source.name!r} {doubt}. To read it as categories as it is, name it in categorical=.")
 
 
-def library_of(x: Any) -> str | None:
-    """Whether this is a frame of "pandas" or of "polars"; None for anything else."""
-    homes = {cls.__module__.partition(".")[0] for cls in type(x).__mro__ if cls.__name__ == "DataFrame"}
-    return next(iter(homes & {"pandas", "polars"}), None)
+def _other_meaning(source: Source) -> str | None:
+    codes, values = source.distinct
+    few = len(values) <= FEW_LEVELS
+    if source.is_coded and (few or not any(isinstance(value, str) for value in values)):
+        return None
+    texts, counts = [str(_tidy(value)) for value in values], np.bincount(codes[codes >= 0])
+
+    def are_most(matches: np.ndarray) -> bool:
+        return bool(matches.mean() > 0.5 or np.average(matches, weights=counts) > 0.5)
+
+    if are_most(dates := np.array([bool(_DATE.search(text)) for text in texts])):
+        example = source.cell(int(dates.argmax()))
+        return f"holds dates or times as text, such as {example}. Drop it, or convert it to days since the first, say"
+    if few and all(text.isdecimal() for text in texts):
+        return None  # numbered categories
+    numbers = np.array([bool(_NUMBER.fullmatch(text)) for text in texts])
+    marked = np.array([bool(_BOUND.match(text) if few else _QUANTITY.match(text)) for text in texts])
+    if (numbers.any() or not few) and are_most(numbers | marked):
+        example = source.cell(next((code for code, text in enumerate(texts) if not _is_float(text)), 0))
+        return f"holds numbers as text, such as {example}. {HOW_TO_READ}, or convert the column"
+    return None
 
 
-def sources(frame: Any, names: Collection[str] | None = None) -> dict[str, Source]:
-    """The columns of these names, or all of them. Names that are not text are matched by `str`."""
-    if library_of(frame) == "pandas":
-        found: list[Source] = [_Pandas(str(name), series) for name, series in frame.items()]
-    elif library_of(frame) == "polars":
-        found = [_Polars(series.name, series) for series in frame.get_columns()]
-    else:
-        raise ValueError(f"Expected a pandas or polars DataFrame, not a {type(frame).__name__}.")
-    counts = collections.Counter(source.name for source in found)
-    names = counts if names is None else names
-    if absent := [name for name in names if name not in counts]:
-        raise ValueError(f"The frame lacks the column {_some(absent)}. It has {_some(counts)}.")
-    if repeated := [name for name in names if counts[name] > 1]:
-        raise ValueError(f"The frame has more than one column named {_some(repeated)}.")
-    by_name = {source.name: source for source in found}
-    return {name: by_name[name] for name in names}
+def _case_clash(source: Source) -> str | None:
+    """Levels such as "plain" and "Plain" are one that was mistyped, but the genotypes "Aa" and "aa" are two."""
+    first: dict[str, int] = {}
+    levels = list(map(_tidy, source.distinct[1]))
+    for code, level in enumerate(levels):
+        if isinstance(level, str) and levels[other := first.setdefault(level.casefold(), code)] != level:
+            return (
+                f"has levels that differ only by case: {source.cell(other)} and {source.cell(code)}. "
+                "If they are one level, put the column in lower case"
+            )
+    return None
+
+
+def _is_float(text: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text))
 
 
 def _plain(level: Any) -> Level:
@@ -158,5 +121,7 @@ def _plain(level: Any) -> Level:
     return level if type(level) in (str, int, float, bool) else str(level)
 
 
-def _some(items: Collection[Any]) -> str:
-    return ", ".join(map(repr, list(items)[:10])) + (f" and {len(items) - 10} more" if len(items) > 10 else "")
+def _tidy(level: Any) -> Level:
+    """A level without the differences that no reader sees: spacing, and how accents are encoded."""
+    level = _plain(level)
+    return " ".join(unicodedata.normalize("NFC", level).split()) if isinstance(level, str) else level

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.core.family import Estimate, Family, Faults, Values, check_names
+from jaxem.core.frames import is_frame, sources
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.pytree import Tree
 
@@ -28,6 +29,8 @@ class Product(Family):
     """
 
     families: Mapping[str, Family]
+
+    reads_names = True
 
     def __post_init__(self) -> None:
         members = dict(self.families) if isinstance(self.families, Mapping) else {}
@@ -103,12 +106,14 @@ class Product(Family):
     # Observations.
 
     def read(self, x: Any) -> Any:
-        names = list(x.columns) if hasattr(x, "columns") else x
-        if not isinstance(names, Mapping) and not hasattr(x, "columns"):
+        if is_frame(x):
+            found = sources(x, list(map(str, self.families)))
+            x = {name: found[str(name)].numbers() for name in self.families}
+        if not isinstance(x, Mapping):
             raise ValueError(
                 f"Product needs a dict of observations for {list(self.families)}, not a {type(x).__name__}."
             )
-        check_names(dict.fromkeys(names), self.families, "For its observations, Product")
+        check_names(x, self.families, "For its observations, Product")
         return self._each("read", x)
 
     def observe(self, x: Named, dtype: Any) -> Named:

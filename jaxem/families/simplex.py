@@ -100,7 +100,9 @@ class SimplexFamily(Columnwise):
         return params.replace(logits=jnp.where(params.possible, logits, 0))
 
     def num_params(self, params: SimplexParams) -> Array:
-        free = params.possible & self.is_free("probs", params.logits.shape)
+        """An outcome that every component holds at the floor never occurred, and counts as if it were not listed."""
+        occurs = jnp.any(params.probs > 10 * LEAST, 0)
+        free = occurs & self.is_free("probs", params.logits.shape)
         return jnp.maximum(free.sum(-1) - 1, 0).sum()
 
     def information(self, params: SimplexParams) -> SimplexParams:

@@ -19,6 +19,7 @@ from jaxem.core.data import Data
 from jaxem.core.entry import as_key, enter, explain, is_false, over_rows, read
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
+from jaxem.core.names import names_in, with_names
 from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Tree
 from jaxem.core.shards import Layout, layout_of, varying_axes
@@ -109,7 +110,7 @@ def fit_to_plan(
     axis_name: Any = None,
 ) -> Result:
     """`fit` without its warnings."""
-    data = read(model, data)
+    data = read(model, data, names := names_in(init))
     if derivative not in ("implicit", "unrolled"):
         raise ValueError(f'derivative must be "implicit" or "unrolled", not {derivative!r}.')
     start, key, method, restarts = read_start(init, key, restarts, plan)
@@ -124,7 +125,7 @@ def fit_to_plan(
     result = (_fit_tiny if searches and wants_quick_code(model, data) and runs_now(arguments) else _fit)(*arguments)
     if is_concrete(result) and int(result.status) == Status.INVALID_DATA:
         explain(model, data)
-    return result
+    return with_names(result, names)
 
 
 def read_start(init: Any, key: Any, restarts: Any, plan: Plan) -> tuple[Tree, Any, int | None, int | None]:
@@ -242,11 +243,11 @@ def solve(
 
 def init(model: Model, data: Any, *, key: Array, method: str = "kmeans") -> Tree:
     """Starting parameters, by "kmeans", "kmeans++", "random_rows" or "random_partition"."""
-    data = read(model, data)
+    data = read(model, data, names := names_in(None))
     params, valid = _init(model, data, as_key(key, "init"), method_number(method), layout_of(data))
     if is_false(valid):
         explain(model, data)
-    return params
+    return with_names(params, names)
 
 
 @compiled("method", "layout")

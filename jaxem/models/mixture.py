@@ -14,7 +14,8 @@ from jaxem.core.family import Faults, Values, check_names
 from jaxem.core.gate import Gate
 from jaxem.core.latent import Units, mean_row
 from jaxem.core.model import Statistics, Update
-from jaxem.core.pytree import Params, Tree, cast, float_type, static
+from jaxem.core.names import NamedParams
+from jaxem.core.pytree import Tree, cast, float_type, static
 from jaxem.core.rows import Rows
 from jaxem.models import labels
 from jaxem.models.held import constrain_components
@@ -25,7 +26,7 @@ from jaxem.models.weights import ConstantGate, WeightParams
 _OUTLIERS = 0.1  # the background's share of each row in a start
 
 
-class MixtureParams(Params):
+class MixtureParams(NamedParams):
     mixing: Any
     components: Any
 

@@ -103,6 +103,10 @@ class Unlike(Family):
 
     # Observations.
 
+    @property
+    def reads_names(self) -> bool:  # type: ignore[override]
+        return self.families[0].reads_names
+
     def read(self, x: Any) -> Any:
         return self.families[0].read(x)
 

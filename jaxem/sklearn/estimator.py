@@ -1,5 +1,6 @@
 """The estimator: scikit-learn's arguments and attributes around `jaxem.fit`."""
 
+import functools
 import numbers
 import warnings
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 import jaxem
 from jaxem.core.family import Values
 from jaxem.core.pytree import Tree
+from jaxem.fitting.fit import fit_to_plan, make_plan
 from jaxem.sklearn import factors
 
 _STRUCTURES = ("full", "tied", "diag", "spherical")
@@ -27,6 +29,7 @@ _STARTS = {
 }
 _FLOATS = [np.float64, np.float32]
 _HISTORY = 1000
+_NATS = 0.001  # the rise in the total log-likelihood under which a warm start has converged by default
 
 
 class GaussianMixture(DensityMixin, BaseEstimator):
@@ -45,7 +48,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         init_params: "kmeans", "k-means++", "random" or "random_from_data". None mixes them.
         weights_init, means_init, precisions_init: Starting values, in the shapes of the attributes.
         random_state: A seed or a `RandomState`, for the starts and for `sample`.
-        warm_start: Start from the last fit.
+        warm_start: Start from the last fit. It has also converged if it changes `lower_bound_` by less than `tol`.
         verbose: After the fit, print its outcome; from 2, also every `verbose_interval`-th step.
     """
 
@@ -90,10 +93,10 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         if len(X) < self.n_components:
             raise ValueError(f"Expected n_samples >= n_components, but {len(X)} < {self.n_components}.")
         weights = _row_weights(sample_weight, len(X))
-        with jax.enable_x64(X.dtype == np.float64), warnings.catch_warnings():
-            warnings.simplefilter("ignore", jaxem.FitWarning)  # `_report` warns in scikit-learn's terms
+        before = getattr(self, "lower_bound_", -np.inf) if warm else -np.inf
+        with jax.enable_x64(X.dtype == np.float64):
             result = self._solve(X, weights, warm)
-            self._keep(result, weights.sum())
+            self._keep(result, weights.sum(), before)
         self._report(result)
         return self
 
@@ -166,11 +169,8 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     def _solve(self, X: np.ndarray, weights: np.ndarray, warm: bool) -> jaxem.Result:
         model, data, method = self._model(self.n_components), _padded(X, weights), _STARTS[self.init_params]
         key = jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
-        algorithm = jaxem.EM() if self.tol == 0 else None
-
-        def run(**start: Any) -> jaxem.Result:
-            options = {"algorithm": algorithm, "tol": self.tol, "max_steps": self.max_iter, "history": _HISTORY}
-            return jaxem.fit(model, data, **start, **options)  # type: ignore[arg-type]
+        plan = make_plan(jaxem.EM() if self.tol == 0 else None, self.tol, self.max_iter, "gain", _HISTORY, None)
+        run = functools.partial(fit_to_plan, model, data, plan)  # `_report` warns, in scikit-learn's terms
 
         def run_from(values: Values) -> jaxem.Result:
             return run(init=factors.as_params(model, jax.tree.map(lambda value: np.asarray(value, X.dtype), values)))
@@ -214,7 +214,8 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         spread = np.tile(variance**0.5, (len(means), 1)) if self._is_diagonal else np.diag(variance**0.5)[None]
         return {"weights": np.ones(len(means)), "cholesky": spread}
 
-    def _keep(self, result: jaxem.Result, total: float) -> None:
+    def _keep(self, result: jaxem.Result, total: float, before: float) -> None:
+        """Set the attributes. `before` is the lower bound of the fit that a warm start went on from."""
         if not np.isfinite(result.log_likelihood):
             raise ValueError("The likelihood is not finite. Check the starting values and the scale of the data.")
         values = jax.tree.map(np.array, factors.as_values(result.params))
@@ -224,8 +225,12 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             self._compact(matrices).astype(self.means_.dtype)
             for matrices in (factors.squared(cholesky), factors.squared(factor), factor)
         )
-        self.converged_, self.n_iter_ = bool(result.converged), int(result.num_steps)
-        self.lower_bound_ = float(result.log_likelihood) / float(total)
+        self.n_iter_, self.lower_bound_ = int(result.num_steps), float(result.log_likelihood) / float(total)
+        # A step or two are too few to estimate the rise that is left, so warm starts also stop on the rise they made.
+        rounding = float(np.finfo(self.means_.dtype).eps) * abs(self.lower_bound_)
+        tol = max(_NATS / total, rounding) if self.tol is None else self.tol
+        settled = result.status == jaxem.Status.MAX_STEPS and self.n_iter_ and abs(self.lower_bound_ - before) < tol
+        self.converged_ = bool(result.converged or settled)
         self.lower_bounds_ = (-np.asarray(result.history)[: self.n_iter_]).tolist()
 
     def _report(self, result: jaxem.Result) -> None:

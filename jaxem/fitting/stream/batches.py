@@ -11,7 +11,10 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from jaxem.core.data import Data, num_rows
+from jaxem.core.entry import read
 from jaxem.core.latent import ComponentModel
+from jaxem.core.names import names_in
+from jaxem.core.pytree import Tree
 from jaxem.core.rowwise import RowwiseModel
 
 _SLICE = 2**20  # cells of an array that are read at a time
@@ -71,17 +74,21 @@ def release(batch: Any) -> None:
 
 
 class Reader:
-    """Converts batches, and checks that they all have the first one's columns."""
+    """Converts batches, and checks that they all have the first one's columns.
 
-    def __init__(self, model: ComponentModel) -> None:
-        self.model = model
+    Attributes:
+        names: The order in which frames are read: that of the start if it remembers one, or else of the first batch.
+    """
+
+    def __init__(self, model: ComponentModel, start: Tree = None) -> None:
+        self.model, self.names = model, names_in(start)
         self.form: Any = None
         self.length: int | None = None
         self.observed = functools.lru_cache(2**14)(self._observed)
 
     def __call__(self, batch: Any) -> Data | None:
         """The batch with a first axis of rows and with weights, or None if it has no rows."""
-        data = jax.tree.map(np.asarray, self.model.read(batch))
+        data = jax.tree.map(np.asarray, read(self.model, batch, self.names))
         if all(leaf.shape[:1] == (0,) for leaf in jax.tree.leaves(data.x)):
             return None
         if isinstance(self.model, RowwiseModel):

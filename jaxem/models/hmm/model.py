@@ -15,8 +15,9 @@ from jaxem.core.data import Data, as_arrays
 from jaxem.core.family import Estimate, Faults, Values, as_floats, check_names
 from jaxem.core.latent import ComponentModel, Terms, Units
 from jaxem.core.model import Statistics, Update
+from jaxem.core.names import NamedParams
 from jaxem.core.options import positive_integer
-from jaxem.core.pytree import Params, Tree, cast, epsilon, float_type
+from jaxem.core.pytree import Tree, cast, epsilon, float_type
 from jaxem.core.rows import Rows, across
 from jaxem.core.tiling import Tile, Use
 from jaxem.models.held import checked_components, constrain_components
@@ -28,7 +29,7 @@ from jaxem.models.hmm.recursions import IMPOSSIBLE
 from jaxem.models.hmm.sequences import Length, Sequences, flatten, length_of, present, unflatten
 
 
-class HMMParams(Params):
+class HMMParams(NamedParams):
     mixing: Any
     components: Any
 
