@@ -13,9 +13,9 @@ from jaxem.core.kernel import Kernel
 from jaxem.core.pytree import epsilon, float_type
 from jaxem.families.bernoulli import Bernoulli, BinaryParams
 from jaxem.families.cells import Arrays, FeatureKernel
-from jaxem.families.columnwise import is_count
+from jaxem.families.columnwise import is_count, too_large
 from jaxem.families.special import deviance, log_factorial, remainder
-from jaxem.families.trials import ASSUMED_TRIALS, TrialsKernel, are_many, as_trials
+from jaxem.families.trials import ASSUMED_TRIALS, MOST_TRIALS, TrialsKernel, are_many, as_trials
 
 _LOST = -np.inf  # stands for failures that were rounded away before they could be counted
 
@@ -93,6 +93,7 @@ class Binomial(Bernoulli):
         return (
             {lost: any_in_row(jnp.asarray, (x.failures == _LOST) & jnp.isfinite(x[0]) & jnp.isfinite(x[1]))}
             | super().faults(x)
+            | too_large(x[1], MOST_TRIALS, "trials")
             | {"has successes out of NaN trials. Trials cannot be integrated out": unknown}
         )
 

@@ -132,6 +132,12 @@ def is_count(x: Array) -> Array:
     return (x >= 0) & (x == jnp.floor(x))
 
 
+def too_large(counts: Array, most: float, what: str) -> Faults:
+    """Rows with counts so large that their relative spread is finer than the parameters are in float32."""
+    cause = f"has {what} over {most:.0e}, whose spread float32 cannot resolve. Enable x64"
+    return {} if counts.dtype == jnp.float64 else {cause: any_in_row(lambda cells: cells > most, counts)}
+
+
 def column_means(x: Array, weights: Array, k: int) -> Array:
     """(k, d) copies of the weighted means of the cells that are not NaN; 0 for a column without any."""
     cell_weights = jnp.where(jnp.isnan(x), 0, weights[:, None])

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.core.control import any_lane
-from jaxem.core.family import Family
+from jaxem.core.family import Family, Faults
 from jaxem.core.kernel import Kernel, LinearKernel, Stats
 from jaxem.core.pytree import Tree
-from jaxem.families.columnwise import is_count
+from jaxem.families.columnwise import is_count, too_large
 from jaxem.families.simplex import SimplexFamily, SimplexParams
 from jaxem.families.special import deviance, log_factorial, remainder
-from jaxem.families.trials import ASSUMED_TRIALS, TrialsKernel, are_many, as_trials
+from jaxem.families.trials import ASSUMED_TRIALS, MOST_TRIALS, TrialsKernel, are_many, as_trials
 
 _WIDE = 64  # columns
 
@@ -29,6 +29,9 @@ class Multinomial(SimplexFamily):
 
     def in_support(self, x: Array) -> Array:
         return is_count(x)
+
+    def faults(self, x: Array) -> Faults:
+        return super().faults(x) | too_large(x, MOST_TRIALS, "a count")
 
     def kernel(self, params: SimplexParams) -> Kernel:
         return DevianceKernel(params.probs)

@@ -6,13 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.core.family import Estimate
+from jaxem.core.family import Estimate, Faults
 from jaxem.core.pytree import Params
 from jaxem.families.cells import Arrays, CellFamily
-from jaxem.families.columnwise import column_means, is_count
+from jaxem.families.columnwise import column_means, is_count, too_large
 from jaxem.families.domains import LEAST, NON_NEGATIVE, lifted
 from jaxem.families.special import deviance, log_factorial, remainder
 from jaxem.priors.scalar import Gamma
+
+_MOST_COUNT = 3e9  # there the last digit of a float32 log moves the rate by a tenth of a standard deviation
 
 
 class RateParams(Params):
@@ -36,6 +38,9 @@ class Poisson(CellFamily):
 
     def in_support(self, x: Array) -> Array:
         return is_count(x)
+
+    def faults(self, x: Array) -> Faults:
+        return super().faults(x) | too_large(x, _MOST_COUNT, "a count")
 
     def natural(self, params: RateParams) -> tuple[Array, Arrays]:
         return -params.rate, [params.log_rate]

@@ -11,8 +11,9 @@ from jaxem.core.control import is_concrete
 from jaxem.core.family import Estimate, Values, as_floats, check_names
 from jaxem.core.kernel import Stats
 from jaxem.core.pytree import Params, static
+from jaxem.core.shares import maximize_shares
 from jaxem.families.columnwise import Columnwise
-from jaxem.families.domains import LEAST, PROBABILITY, finite_log, lifted, log_shares
+from jaxem.families.domains import LEAST, PROBABILITY, finite_log, lifted
 from jaxem.priors.scalar import Dirichlet
 
 
@@ -63,13 +64,10 @@ class SimplexFamily(Columnwise):
 
     def maximize(self, about: SimplexParams, stats: Stats) -> Estimate:
         seen = stats["outcomes"]
-        counts = seen if self.prior is None else jnp.maximum(seen + self.prior.counts(seen), 0)
-        # `constrain` scales the free outcomes to the share that the fixed ones leave.
-        counts = jnp.where(about.possible & self.is_free("probs", seen.shape), counts, 0)
-        total = counts.sum(-1, keepdims=True)
-        live = (seen.sum(-1, keepdims=True) > 1e-30 * stats["count"].sum()) & (total > 0)
-        logits = jnp.where(live & about.possible, log_shares(counts, jnp.where(live, total, 1)), about.logits)
-        return Estimate(about.replace(logits=logits))
+        counts = seen if self.prior is None else seen + self.prior.counts(seen)
+        logits = maximize_shares(about.logits, counts, about.possible & self.is_free("probs", seen.shape), LEAST)
+        live = seen.sum(-1, keepdims=True) > 1e-30 * stats["count"].sum()  # a prior alone moves no empty component
+        return Estimate(about.replace(logits=jnp.where(live & about.possible, logits, about.logits)))
 
     def log_prior(self, params: SimplexParams) -> Array | float:
         if self.prior is None:

@@ -17,6 +17,9 @@ from jaxem.core.pytree import Tree, epsilon, static
 ASSUMED_TRIALS = 256
 """For the length of a step. Too many only delays the stop a little; too few would stop a fit early."""
 
+MOST_TRIALS = 1e11
+"""Beyond, the last digit of a float32 logit, and the floor under a probability, begin to show in the likelihood."""
+
 
 def are_many(trials: Array, columns: int = 1) -> Array:
     """Whether the linear form would cancel. Trials that are spread over more columns have a lower density."""

@@ -12,6 +12,7 @@ from jaxem.core.family import Faults, as_floats
 from jaxem.core.gate import Gate
 from jaxem.core.kernel import Stats
 from jaxem.core.pytree import Params, Tree
+from jaxem.core.shares import maximize_shares
 
 LEAST_SHARE = 1e-30  # keeps the logit of an empty component finite
 
@@ -46,14 +47,9 @@ class ConstantGate(Gate):
 
     def maximize(self, about: WeightParams, stats: Stats) -> WeightParams:
         count = stats["count"]
-        if self.prior is not None:
-            count = jnp.where(self._is_included(), jnp.maximum(count + self.prior.counts(count), 0), 0)
-        if self.fixed is not None:
-            count = jnp.where(jnp.isnan(self.fixed), count, 0)
-        total = count.sum(-1, keepdims=True)
-        return about.replace(
-            logits=jnp.where(total == 0, about.logits, logits_of(count / jnp.where(total == 0, 1, total)))
-        )
+        count = count if self.prior is None else count + self.prior.counts(count)
+        free = self._is_included() if self.fixed is None else self._is_included() & jnp.isnan(self.fixed)
+        return about.replace(logits=maximize_shares(about.logits, count, free, LEAST_SHARE))
 
     def log_prior(self, params: WeightParams) -> Array | float:
         if self.prior is None:

@@ -14,8 +14,9 @@ from jax import Array, lax
 from jaxem.core.control import is_concrete
 from jaxem.core.family import as_floats, check_names
 from jaxem.core.pytree import Node, Params
+from jaxem.core.shares import maximize_shares
 from jaxem.models.hmm.recursions import IMPOSSIBLE
-from jaxem.models.weights import logits_of
+from jaxem.models.weights import LEAST_SHARE
 from jaxem.priors import Dirichlet
 
 NAMES = ("initial", "transition")
@@ -123,11 +124,11 @@ class Chain(Node):
 
     def maximize(self, about: ChainParams, counts: Array) -> ChainParams:
         """The M-step, before `constrain`. A state that is never left keeps its row."""
-        counts = jnp.where(self.free, jnp.maximum(counts + self._prior_counts(counts), 0), 0)
-        total = counts.sum(1, keepdims=True)
-        empty = total < jnp.finfo(counts.dtype).tiny ** 0.5
-        keeps = empty | ((counts == 0) & (about.logits <= _NEVER / 2))
-        return ChainParams(jnp.where(keeps, about.logits, logits_of(counts / jnp.where(empty, 1, total))))
+        counts += self._prior_counts(counts)
+        never = (about.logits <= _NEVER / 2) & ~(self.free & (counts > 0))
+        return ChainParams(
+            jnp.where(never, about.logits, maximize_shares(about.logits, counts, self.free, LEAST_SHARE))
+        )
 
     def log_prior(self, params: ChainParams) -> Array | float:
         if not self.priors:
