@@ -49,6 +49,56 @@ def test_rows_of_few_and_many_trials_share_a_pass(rng):
     assert_allclose([binomial.log_likelihood, multinomial.log_likelihood], expected, atol=0.5)
 
 
+@pytest.mark.parametrize("form", [np.int64, np.float64, jax.numpy.int32])
+def test_a_few_failures_in_very_many_trials(form, rng):
+    trials = rng.integers(10**8, 10**8 + 50, (200, 1))
+    failures = rng.binomial(trials, 3e-8)
+    x = form(trials - failures), form(trials)
+    model, params, _ = estimate(jaxem.Binomial(), x, probs=[0.5])
+    expected = stats.binom.logpmf(failures[:, 0], trials[:, 0], failures.sum() / trials.sum())
+    assert_allclose(jaxem.log_prob(model, params, x), expected, atol=1e-4)
+    assert_allclose(jaxem.log_prob(model, params, jaxem.encode(model, x)), expected, atol=1e-4)
+    with pytest.raises(ValueError, match="float32 rounded its failures away"):
+        jaxem.log_prob(model, params, (rounded(x[0]), rounded(x[1])))
+    few_successes = rounded(failures), rounded(trials)
+    assert_allclose(
+        jaxem.log_prob(*one(jaxem.Binomial(), probs=[failures.sum() / trials.sum()]), few_successes),
+        expected,
+        atol=1e-4,
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "values", "x"),
+    [
+        (jaxem.Bernoulli(), {"probs": [1 - 2e-8]}, [[0]]),
+        (jaxem.Binomial(), {"probs": [1 - 2e-8]}, ([[0]], [[1]])),
+        (jaxem.Categorical(2), {"probs": [[1 - 2e-8, 2e-8]]}, [[1]]),
+        (jaxem.Multinomial(), {"probs": [1 - 2e-8, 2e-8]}, [[0, 1]]),
+    ],
+)
+def test_a_probability_near_one_survives_a_file(family, values, x, tmp_path):
+    jaxem.save(tmp_path / "fit", *one(family, **values))
+    assert_allclose(jaxem.log_prob(*jaxem.load(tmp_path / "fit"), x), np.log(2e-8), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("family", "values", "x"),
+    [
+        (jaxem.Beta(), {"alpha": [2.0], "beta": [0.5]}, [0.5, 1 - 1e-8]),
+        (jaxem.Beta(), {"alpha": [0.1], "beta": [0.5]}, [0.5, 1e-50]),
+        (jaxem.Poisson(), {"rate": [1e12]}, [0.0, 1e12]),
+        (jaxem.Binomial(), {"probs": [0.5]}, ([1, 10**13], [2, 2 * 10**13])),
+        (jaxem.Multinomial(), {"probs": [0.5, 0.5]}, [[1, 1], [1e13, 1e13]]),
+    ],
+)
+def test_what_only_float64_holds_names_float32(family, values, x):
+    with pytest.raises(ValueError, match=r"Row 1 .*float32"):
+        jaxem.log_prob(*one(family, **values), x)
+    with jax.enable_x64(True):
+        assert np.isfinite(jaxem.log_prob(*one(family, **values), x)).all()
+
+
 @pytest.mark.parametrize("trials", [50, 10**6])
 def test_documents_of_few_and_many_words(trials, rng):
     probs = rng.dirichlet(np.ones(100))

@@ -1,9 +1,14 @@
+import io
+import re
+
 import jax
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from pyarrow import csv
 from scipy import stats
 
 import jaxem
@@ -29,7 +34,15 @@ FRAMES = {
     "polars": pl.DataFrame(TABLE).cast({"size": pl.Enum(SIZES)}),
     "polars categorical": pl.DataFrame(TABLE).cast({"size": pl.Enum(SIZES), "kind": pl.Categorical}),
 }
-either_library = pytest.mark.parametrize("frame_of", [pd.DataFrame, pl.DataFrame])
+FRAMES["pyarrow"] = pa.Table.from_pandas(FRAMES["pandas"])
+FRAMES["pyarrow batch"] = FRAMES["pyarrow"].to_batches()[0]
+FRAMES["pyarrow dictionaries"] = FRAMES["pyarrow"].set_column(
+    1, "kind", pa.DictionaryArray.from_arrays([1, 0, None, 1], ["a", "b"])
+)
+FRAMES["pandas on pyarrow"] = (
+    FRAMES["pyarrow dictionaries"].to_pandas(types_mapper=pd.ArrowDtype).assign(size=FRAMES["pandas"]["size"])
+)
+either_library = pytest.mark.parametrize("frame_of", [pd.DataFrame, pl.DataFrame, pa.table])
 
 
 def model_for(frame, *args, **options):
@@ -59,7 +72,8 @@ def test_every_kind_of_frame_reads_every_other(first):
     model = model_for(FRAMES[first])
     assert all(member.missing for member in model.family.families.values())
     for frame in FRAMES.values():
-        encoded = jaxem.encode(model, frame[list(reversed(TABLE))])
+        names = list(reversed(TABLE))
+        encoded = jaxem.encode(model, frame.select(names) if hasattr(frame, "select") else frame[names])
         for part, expected in ENCODED.items():
             assert_array_equal(encoded[part], expected)
 
@@ -187,3 +201,103 @@ def test_names_and_levels_that_are_not_text():
 def test_the_numbers_decide_the_float_type(frame_of, dtype, x64):
     frame = frame_of({"a": np.array([1.5, 2], dtype), "b": ["x", "y"], "c": [True, False]})
     assert {part.dtype for part in jaxem.encode(model_for(frame), frame).values()} == {np.dtype(dtype)}
+
+
+def read_each_way(cells):
+    """A column "a" as each library's CSV reader gives it, and as pandas' objects and categories."""
+    text = "a,b\n" + "".join(f'"{cell}",1\n' for cell in cells)
+    plain = pd.read_csv(io.StringIO(text), keep_default_na=False)
+    as_text = csv.ConvertOptions(column_types={"a": pa.string()})
+    arrow = csv.read_csv(io.BytesIO(text.encode()), convert_options=as_text)
+    return [plain, plain.astype(object), pl.read_csv(text.encode(), infer_schema=False)[:, :1], arrow]
+
+
+MASSES = [f"{10 + i % 30 / 10:.1f}" for i in range(90)]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        *(
+            ([*MASSES, mark], f"numbers as text, such as '{re.escape(mark)}' in row 90")
+            for mark in ("?", "NA", "<0.1", "n.d.")
+        ),
+        (["<0.1"] * 200 + MASSES, "'<0.1' in row 0"),
+        (["1", "2", "3", "4", "5", "?"] * 9, r"'\?' in row 5.*na_values="),
+        (["0", "1", "1", "0", "1", "?", "-"], "numbers as text"),
+        (["1,5", "2,25"] * 9, "'1,5' in row 0.*decimal="),
+        (["950", "1,200", "12,000.5"] * 9, "'1,200' in row 1.*thousands="),
+        (["950", "1\u202f200"] * 9, "numbers as text"),
+        (["12%", "$5"] * 9, "numbers as text"),
+        ([f"{mass} kg" for mass in MASSES], "'10.0 kg'"),
+        *(
+            ([form.format(day) for day in (10, 11, 12)] * 9, "dates or times as text")
+            for form in ("2024-03-{}", "{}/03/2024", "{}.3.24", "March {}, 2024", "{}-Mar-24", "2024-{}", "{}:30")
+        ),
+        (["plain", "spotted", "Plain "], "only by case or form: 'plain' in row 0 and 'Plain ' in row 2"),
+        (["plain", "spotted", "plain."], "only by case or form"),
+    ],
+)
+def test_text_that_may_not_be_categories_is_refused_unless_named(cells, message):
+    for frame in read_each_way(cells):
+        with pytest.raises(ValueError, match=f"Column 'a' .*{message}"):
+            jaxem.family_for(frame)
+        assert len(jaxem.family_for(frame, categorical="a").columns[0].levels) == len(set(cells))
+
+
+def test_a_marked_cell_is_found_among_objects_and_many_categories():
+    for column in pd.Series([*map(float, MASSES), "?"]), pd.Categorical([*MASSES, "?"]):
+        with pytest.raises(ValueError, match=r"'mass' holds numbers as text, such as '\?' in row 90"):
+            jaxem.family_for(pd.DataFrame({"mass": column}))
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [
+        ("1", "2", "3"),
+        ("18-24", "25-34", "65+"),
+        ("18-65", "<18", ">65"),
+        ("<=50K", ">50K"),
+        ("1st", "2nd", "3rd"),
+        ("April", "March", "May"),
+        ("?", "n", "y"),
+        ("A", "A+", "A-"),
+    ],
+)
+def test_categories_that_hold_digits_or_marks_stay_categories(levels):
+    assert jaxem.family_for(pd.DataFrame({"a": levels})).columns[0].levels == levels
+
+
+def test_spacing_and_the_encoding_of_accents_make_no_level():
+    for frame in read_each_way(["café noir", " café  noir", "cafe\u0301\u00a0noir", "tea ", " "]):
+        model = model_for(frame)
+        assert model.family.columns[0].levels == ("café noir", "tea")
+        assert_array_equal(jaxem.encode(model, frame)["categorical"][:, 0], [0, 0, 0, 1, NAN])
+
+
+def test_unused_levels_are_known_but_are_not_parameters(animals):
+    frame, model, result = animals
+    declared = frame.assign(coat=pd.Categorical(frame.coat, ["bald", "plain", "spotted", "striped"]))
+    wider = model_for(declared, {"visits": jaxem.Poisson()})
+    params = jaxem.fit(wider, declared, key=jax.random.key(0), restarts=1).params
+    assert jaxem.num_params(wider, params) == jaxem.num_params(model, result.params) == 1 + 2 * (5 + 1 + 1 + 1)
+    assert_allclose(jaxem.bic(wider, params, declared), jaxem.bic(model, result.params, frame), atol=0.05)
+    assert np.isfinite(jaxem.log_prob(wider, params, frame.assign(coat="bald"))).all()
+
+
+@either_library
+def test_a_product_takes_its_members_columns_by_name(frame_of):
+    model = jaxem.Mixture(jaxem.Product({"a": jaxem.Poisson(), "b": jaxem.Poisson()}), 1)
+    params = model.params(weights=[1.0], components={"a": {"rate": [[1.0]]}, "b": {"rate": [[5.0]]}})
+    expected = stats.poisson.logpmf([0, 2], 1) + stats.poisson.logpmf([7, 4], 5)
+    assert_allclose(jaxem.log_prob(model, params, frame_of({"b": [7, 4], "a": [0, 2]})), expected, rtol=1e-6)
+
+
+@either_library
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [(["1.5", "?"], r"has '\?' in row 1"), (np.array(["2020-01-01"] * 2, "datetime64[ms]"), "type Datetime")],
+)
+def test_a_bare_family_names_the_column_that_is_not_numbers(frame_of, column, message):
+    with pytest.raises(ValueError, match=f"Column 'b' must hold numbers.*{message}"):
+        jaxem.encode(jaxem.Mixture(jaxem.Gaussian(), 1), frame_of({"a": [1.0, 2.0], "b": column}))

@@ -1,4 +1,6 @@
 import pickle
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -99,6 +101,21 @@ def test_partial_and_warm_starts(overlapping, capsys):
     assert_allclose(ours.fit(overlapping).lower_bounds_[0], score)
     from_weights = GaussianMixture(2, weights_init=[0.5, 0.5], n_init=2, random_state=0).fit(overlapping)
     assert_allclose(from_weights.lower_bound_, score, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_warm_starts_of_one_step_converge_at_the_maximum(overlapping):
+    ours = GaussianMixture(2, means_init=[[2, 2], [0, 0]], warm_start=True, max_iter=1)
+    assert not ours.fit(overlapping).converged_
+    assert any(ours.fit(overlapping).converged_ for _ in range(50))
+    best = mixture.GaussianMixture(2, tol=1e-10, max_iter=10_000, random_state=0).fit(overlapping)
+    assert_allclose(ours.bic(overlapping), best.bic(overlapping), atol=0.05)
+
+
+def test_threads_leave_no_filter_on_our_warnings(overlapping):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: GaussianMixture(2, means_init=[[2, 2], [0, 0]]).fit(overlapping), range(16)))
+    assert not [entry for entry in warnings.filters if entry[0] == "ignore" and entry[2] is jaxem.FitWarning]
 
 
 def test_diagonal_covariances_are_never_made_into_matrices(rng):

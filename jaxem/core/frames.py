@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import numbers
 from collections.abc import Collection
 from typing import Any
@@ -11,8 +12,8 @@ import numpy as np
 from narwhals import dependencies
 
 HOW_TO_READ = (
-    "Tell the file's reader how numbers are written and which cells are missing, as with the na_values=, decimal= "
-    "and thousands= of pandas.read_csv"
+    "Tell the file's reader how it is written, as with the na_values=, decimal=, thousands=, sep= and skiprows= of "
+    "pandas.read_csv"
 )
 
 
@@ -49,7 +50,7 @@ class Source:
     @functools.cached_property
     def distinct(self) -> tuple[np.ndarray, list[Any]]:
         """A code for each row with -1 for null, and the distinct values that the codes stand for."""
-        cells = self.series.filter(~self._nulls).to_list()
+        cells = list(itertools.compress(self.series.to_list(), (~self._nulls).tolist()))
         try:
             known = {value: code for code, value in enumerate(dict.fromkeys(cells))}
         except TypeError as error:

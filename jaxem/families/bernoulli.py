@@ -9,8 +9,8 @@ from jax import Array
 
 from jaxem.core.control import is_concrete
 from jaxem.core.data import as_unrounded
-from jaxem.core.family import Estimate, Values, as_floats
-from jaxem.core.pytree import Params, Tree
+from jaxem.core.family import Estimate, Values
+from jaxem.core.pytree import Params, Tree, cast
 from jaxem.families.cells import Arrays, CellFamily
 from jaxem.families.domains import PROBABILITY, finite_log, lifted, log_shares
 from jaxem.priors.scalar import Beta
@@ -70,13 +70,12 @@ class Bernoulli(CellFamily):
     def params(self, values: Values, k: int) -> BinaryParams:
         params = super().params({name: value for name, value in values.items() if name != "complement"}, k)
         probs = as_unrounded(values["probs"], "probs")
-        probs, complement = as_floats(probs), as_floats(values.get("complement", 1 - probs))
-        if complement.shape != probs.shape or (
-            is_concrete(values) and np.any(abs(1 - np.add(probs, complement)) > 1e-5)
-        ):
-            raise ValueError("complement must be 1 − probs. To change probs, leave it out.")
+        complement = as_unrounded(values.get("complement", 1 - probs), "complement")
         PROBABILITY.check("complement", complement)
-        return params.replace(logits=finite_log(probs) - finite_log(complement.astype(probs.dtype)))
+        if complement.shape != probs.shape or (is_concrete((probs, complement)) and _differ(probs, complement)):
+            raise ValueError("complement must be 1 − probs. To change probs, leave it out.")
+        probs, complement = cast((probs, complement), params.logits.dtype)
+        return params.replace(logits=finite_log(probs) - finite_log(complement))
 
     def expectation(self, params: BinaryParams) -> Array:
         return params.probs
@@ -93,3 +92,7 @@ class Bernoulli(CellFamily):
     def loosen(self, params: BinaryParams) -> BinaryParams:
         success, failure = params.log_probs
         return BinaryParams(lifted(success) - lifted(failure))
+
+
+def _differ(probs: Any, complement: Any) -> bool:
+    return bool(np.any(np.abs(np.asarray(probs, float) + np.asarray(complement, float) - 1) > 1e-3))

@@ -81,7 +81,7 @@ class Beta(CoupledFamily):
         return _peak(params) - misfit - sum(self.features(x))
 
     def moments(self, params: BetaParams, x: Array) -> Arrays:
-        return _log_ratios(params, x, 1 - x)
+        return _log_ratios(params, x[None], 1 - x[None])
 
     def centre(self, params: BetaParams, weight: Array, sums: Arrays) -> Arrays:
         return [total - weight * log_mean for total, log_mean in zip(sums, params.log_means, strict=True)]
@@ -99,18 +99,19 @@ class Beta(CoupledFamily):
         resolved = 4 * eps * jnp.abs(changes).sum(0) + smaller * eps**0.4 * jnp.exp(-jnp.maximum(anchor.min(0), 0))
         floor = smaller * eps / 4
         widened = jnp.where(both, jnp.maximum(gap, lax.stop_gradient(jnp.maximum(resolved, floor))), gap)
-        logs -= widened - gap
+        logs -= (widened - gap)[None]
 
         def newton(_: int, leaves: Array) -> Array:
             new = BetaParams(*leaves)
             shapes = new.shapes
             digamma, trigamma = digamma_gap(shapes), trigamma_gap(shapes)
-            score = logs - jnp.stack(_log_ratios(about, *new.means)) + digamma[:2] - digamma[2]
+            score = logs - jnp.stack(_log_ratios(about, *new.means)) + digamma[:2] - digamma[2:]
             # The Hessian is diag(ψ′(alpha), ψ′(beta)) − ψ′(alpha + beta). Its inverse is by Sherman and Morrison.
             inverse, short = (shapes * (part / (shapes + trigamma)) for part in (shapes, trigamma))
             pivot = short[0] + short[1] - short[2] + jnp.where(free, 0, inverse[:2]).sum(0)
             inverse = jnp.where(free, inverse[:2], 0)
-            step = inverse * (score + jnp.sum(inverse * score, 0) / jnp.maximum(pivot, eps * short[2])) / shapes[:2]
+            common = jnp.sum(inverse * score, 0) / jnp.maximum(pivot, eps * short[2])
+            step = inverse * (score + common[None]) / shapes[:2]
             return leaves + jnp.where(
                 step > 0, jnp.log1p(jnp.maximum(step, 0)), -jnp.log1p(jnp.where(step > 0, 0, -step))
             )

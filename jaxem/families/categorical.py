@@ -65,7 +65,7 @@ class Categorical(SimplexFamily):
         return 2 * k + (k * d if total > _MANY * d else total)
 
     def in_support(self, x: Array) -> Array:
-        return is_count(x) & (x < np.array(self.sizes(x.shape[1]), x.dtype))
+        return is_count(x) & (x < np.array([self.sizes(x.shape[1])], x.dtype))
 
     def expectation(self, params: SimplexParams) -> Array:
         return params.probs
@@ -84,7 +84,7 @@ class Categorical(SimplexFamily):
             return jnp.sum(table <= row[1][:, None] * table[:, -1:], -1)
 
         codes = jax.lax.map(draw, (z, uniform), batch_size=max(2**18 // running[0].size, 1))
-        return jnp.minimum(codes, params.possible.sum(1) - 1).astype(running.dtype)
+        return jnp.minimum(codes, params.possible.sum(1)[None] - 1).astype(running.dtype)
 
     def marginal(self, params: SimplexParams, columns: tuple[Any, ...]) -> tuple[Family, Tree]:
         index = column_numbers(columns, params.logits.shape[1])
@@ -102,7 +102,7 @@ class Categorical(SimplexFamily):
         """Indicators. Beyond `_MANY` categories several share one, so that starts stay cheap."""
         columns, codes = _pairs(tuple(min(size, _MANY) for size in self.sizes(x.shape[1])))
         cells = (x % _MANY)[:, columns]
-        return jnp.where(jnp.isnan(cells), cells, cells == codes.astype(x.dtype))
+        return jnp.where(jnp.isnan(cells), cells, (cells == codes.astype(x.dtype)[None]).astype(x.dtype))
 
 
 class IndicatorKernel(LinearKernel):

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxem.core.family import Estimate
 from jaxem.core.kernel import Kernel, Stats
-from jaxem.core.pytree import Tree, cast, epsilon
+from jaxem.core.pytree import Tree, epsilon
 from jaxem.core.row_sums import sum_rows
 from jaxem.families.columnwise import Columnwise, num_columns
 
@@ -52,7 +52,7 @@ class CellFamily(Columnwise):
         return None
 
     def cell_log_prob(self, params: Tree, x: Tree) -> Array:
-        """(k, d, t) whole log densities, in a form that does not cancel."""
+        """(k, d, t) whole log densities of (1, d, t) cells, in a form that does not cancel."""
         raise NotImplementedError
 
     def moments(self, params: Tree, x: Tree) -> Arrays:
@@ -88,9 +88,9 @@ class CellFamily(Columnwise):
         live = weight > 1e-30 * stats["count"].sum()
         weight = jnp.where(live, weight, 1)
         means = [jnp.where(live, total / weight, _STAND_IN) for total in stats["moments"]]
-        new = self.solve(about, weight, means, cast(self.prior, weight.dtype))
+        new = self.solve(about, weight, means, self.cell_prior(about))
         params = jax.tree.map(lambda new, old: jnp.where(live, new, old), new.params, about)
-        return Estimate(params, jnp.sum(live & (new.floored > 0), 1), jnp.any(live & new.rough))
+        return Estimate(params, jnp.sum(live & jnp.asarray(new.floored, bool), 1), jnp.any(live & new.rough))
 
     def width(self, x: Tree, k: int) -> int:
         return 2 * k + (2 + self.missing if self.linear else k) * jax.tree.leaves(x)[0].shape[1]
@@ -161,11 +161,11 @@ class CellKernel(Kernel):
             return masked(self.family.cell_log_prob(params, x), seen)
 
         if self.family.short:
-            return column((self._across_rows, *view)).sum(1)
+            return column((self._across_rows, *jax.tree.map(lambda leaf: leaf[None], view))).sum(1)
         # Fused with the sum over the columns, a long formula would not be vectorised.
         params = jax.tree.map(lambda leaf: leaf.T[:, :, None, None], self.params)
         column = jax.checkpoint(column, prevent_cse=False)
-        return lax.map(column, (params, *jax.tree.map(lambda leaf: leaf[:, None], view))).sum(0)[:, 0]
+        return lax.map(column, (params, *jax.tree.map(lambda leaf: leaf[:, None, None], view))).sum(0)[:, 0]
 
     def sums(self, view: tuple[Tree, Array | None], q: Array) -> Stats:
         x, seen = view

@@ -84,10 +84,14 @@ class Columnwise(Family):
         if self.prior is None:
             return 0.0
         shape = jax.tree.leaves(params)[0].shape
-        terms = self.cell_log_prior(cast(self.prior, float_type(params)), params)
+        terms = self.cell_log_prior(self.cell_prior(params), params)
         if terms.shape != shape:
             raise ValueError(f"The prior's arrays must broadcast to (k, d) = {shape}, but make {terms.shape}.")
         return terms.sum(1)
+
+    def cell_prior(self, params: Tree) -> Any:
+        """The prior, with arrays of the type and the rank of the leaves."""
+        return jax.tree.map(jnp.atleast_2d, cast(self.prior, float_type(params)))
 
     def cell_log_prior(self, prior: Any, params: Tree) -> Array:
         """(k, d) log density of the prior, for a family that has `prior_types`."""
@@ -141,5 +145,5 @@ def too_large(counts: Array, most: float, what: str) -> Faults:
 def column_means(x: Array, weights: Array, k: int) -> Array:
     """(k, d) copies of the weighted means of the cells that are not NaN; 0 for a column without any."""
     cell_weights = jnp.where(jnp.isnan(x), 0, weights[:, None])
-    total = cell_weights.sum(0)
+    total = cell_weights.sum(0, keepdims=True)
     return jnp.tile(jnp.sum(cell_weights / jnp.where(total > 0, total, 1) * jnp.nan_to_num(x), 0), (k, 1))

@@ -34,7 +34,7 @@ class TableKernel(CellKernel):
         counts = jnp.tile(jnp.arange(_LISTED, dtype=like.dtype), (like.shape[1], 1))
         moments = jnp.stack(jnp.broadcast_arrays(*family.moments(cells, counts), jnp.ones_like(counts)))
         log_probs, moments = (
-            masked(table, counts < _MISSING) for table in (family.cell_log_prob(cells, counts), moments)
+            masked(table, counts < _MISSING) for table in (family.cell_log_prob(cells, counts[None]), moments)
         )
         return cls(family, params, jnp.moveaxis(log_probs, 0, -1), moments)
 
@@ -51,7 +51,7 @@ class TableKernel(CellKernel):
     def _tally(self, view: View, q: Array) -> Stats:
         empty = jnp.zeros_like(q, shape=(len(view[0]) * _LISTED, len(q)))
         tally = empty.at[_places(view)].add(q.T, mode="promise_in_bounds", wrap_negative_indices=False)
-        *moments, seen = jnp.sum(self.moments * tally.T.reshape(len(q), -1, _LISTED), -1)
+        *moments, seen = jnp.sum(self.moments * tally.T.reshape(1, len(q), -1, _LISTED), -1)
         return {"count": q.sum(1), "moments": moments} | ({} if view[1] is None else {"seen": seen})
 
 

@@ -39,7 +39,7 @@ def log_shares(counts: Array, total: Array) -> Array:
 
 def lifted(log_values: Array) -> Array:
     """Logs of probabilities or rates, raised to a twentieth of the components' mean, or of 1 if that is less."""
-    log_mean = jax.nn.logsumexp(log_values, 0) - math.log(len(log_values))
+    log_mean = jax.nn.logsumexp(log_values, 0, keepdims=True) - math.log(len(log_values))
     return jnp.maximum(log_values, jnp.minimum(log_mean, 0) - math.log(20))
 
 

@@ -71,7 +71,7 @@ def check_categories(source: Source) -> None:
 
     What a marked number or an ambiguous date stands for is for the user to say, so nothing is parsed.
     """
-    if doubt := _other_meaning(source) or _case_clash(source):
+    if doubt := _other_meaning(source) or _near_twins(source):
         raise ValueError(f"Column {source.name!r} {doubt}. To read it as categories as it is, name it in categorical=.")
 
 
@@ -98,15 +98,16 @@ def _other_meaning(source: Source) -> str | None:
     return None
 
 
-def _case_clash(source: Source) -> str | None:
+def _near_twins(source: Source) -> str | None:
     """Levels such as "plain" and "Plain" are one that was mistyped, but the genotypes "Aa" and "aa" are two."""
     first: dict[str, int] = {}
     levels = list(map(_tidy, source.distinct[1]))
     for code, level in enumerate(levels):
-        if isinstance(level, str) and levels[other := first.setdefault(level.casefold(), code)] != level:
+        other = first.setdefault(unicodedata.normalize("NFKC", str(level)).casefold().rstrip("."), code)
+        if levels[other] != level:
             return (
-                f"has levels that differ only by case: {source.cell(other)} and {source.cell(code)}. "
-                "If they are one level, put the column in lower case"
+                f"has levels that differ only by case or form: {source.cell(other)} and {source.cell(code)}. "
+                "If they are one level, spell them alike, in lower case say"
             )
     return None
 

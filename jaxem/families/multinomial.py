@@ -92,22 +92,23 @@ class DevianceKernel(Kernel):
     def view(self, x: Array) -> tuple[Array, Array, Array]:
         """The counts with 0 for NaN, 1 for each cell that was seen, and (k, t) the trials that they imply."""
         counts, seen = jnp.where(jnp.isnan(x), 0, x), (~jnp.isnan(x)).astype(x.dtype)
-        return counts, seen, _trials(counts) / jnp.maximum(self.probs @ seen, 1e-18)
+        return counts, seen, _trials(counts)[None] / jnp.maximum(self.probs @ seen, 1e-18)
 
     def log_prob(self, view: tuple[Array, Array, Array]) -> Array:
         counts, seen, trials = view
 
         def by_cell() -> Array:
-            misfit = jnp.sum(seen * deviance(counts, self.probs[:, :, None] * trials[:, None]), 1)
-            return remainder(_trials(counts)) - remainder(counts).sum(0) - misfit
+            misfit = jnp.sum(seen[None] * deviance(counts[None], self.probs[:, :, None] * trials[:, None]), 1)
+            return (remainder(_trials(counts)) - remainder(counts).sum(0))[None] - misfit
 
         if len(counts) < _WIDE:
             return by_cell()
         # That takes a log for each cell and component. Sparse rows, such as documents, cancel too little to need it.
         log_probs = jnp.log(jnp.maximum(self.probs, jnp.finfo(counts.dtype).tiny))
-        linear = log_probs @ counts - _trials(counts) * jnp.log(jnp.maximum(self.probs @ seen, 1e-18))
-        whole = linear + _log_orderings(counts)
-        cancels = jnp.maximum(-linear, log_factorial(_trials(counts))) > 32 * (4 - whole)
+        total = _trials(counts)[None]
+        linear = log_probs @ counts - total * jnp.log(jnp.maximum(self.probs @ seen, 1e-18))
+        whole = linear + _log_orderings(counts)[None]
+        cancels = jnp.maximum(-linear, log_factorial(total)) > 32 * (4 - whole)
         return lax.cond(any_lane(cancels.any()), by_cell, lambda: whole)
 
     def sums(self, view: tuple[Array, Array, Array], q: Array) -> Stats:

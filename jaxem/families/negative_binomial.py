@@ -67,7 +67,7 @@ class NegativeBinomial(CellFamily):
 
     def moments(self, params: NegativeBinomialParams, x: Array) -> Arrays:
         size = jnp.exp(-params.log_dispersion)
-        return [x, *_misfit_slopes(size, params.mean, x), *_width_slopes(size, x)]
+        return [x, *_misfit_slopes(size, params.mean, x[None]), *_width_slopes(size, x[None])]
 
     def solve(self, about: NegativeBinomialParams, weight: Array, means: Arrays, prior: Any) -> Estimate:
         """The best mean does not depend on the dispersion, which then takes a step at that mean."""
@@ -99,7 +99,7 @@ class NegativeBinomial(CellFamily):
 
     def blank(self, x: Array, weights: Array, k: int, key: Array) -> NegativeBinomialParams:
         mean = jnp.maximum(column_means(x, weights, k), LEAST)
-        dispersion = (column_means(jnp.square(x - mean[0]), weights, k) / mean - 1) / mean
+        dispersion = (column_means(jnp.square(x - mean[:1]), weights, k) / mean - 1) / mean
         return NegativeBinomialParams(jnp.log(mean), jnp.log(jnp.maximum(dispersion, 0.1 / (1 + mean))))
 
     def loosen(self, params: NegativeBinomialParams) -> NegativeBinomialParams:

@@ -65,9 +65,10 @@ class SimplexFamily(Columnwise):
     def maximize(self, about: SimplexParams, stats: Stats) -> Estimate:
         seen = stats["outcomes"]
         counts = seen if self.prior is None else seen + self.prior.counts(seen)
-        logits = maximize_shares(about.logits, counts, about.possible & self.is_free("probs", seen.shape), LEAST)
+        possible = np.broadcast_to(about.possible, seen.shape)
+        logits = maximize_shares(about.logits, counts, possible & self.is_free("probs", seen.shape), LEAST)
         live = seen.sum(-1, keepdims=True) > 1e-30 * stats["count"].sum()  # a prior alone moves no empty component
-        return Estimate(about.replace(logits=jnp.where(live & about.possible, logits, about.logits)))
+        return Estimate(about.replace(logits=jnp.where(live & possible, logits, about.logits)))
 
     def log_prior(self, params: SimplexParams) -> Array | float:
         if self.prior is None:
@@ -99,7 +100,7 @@ class SimplexFamily(Columnwise):
 
     def num_params(self, params: SimplexParams) -> Array:
         """An outcome that every component holds at the floor never occurred, and counts as if it were not listed."""
-        occurs = jnp.any(params.probs > 10 * LEAST, 0)
+        occurs = jnp.any(params.probs > 10 * LEAST, 0, keepdims=True)
         free = occurs & self.is_free("probs", params.logits.shape)
         return jnp.maximum(free.sum(-1) - 1, 0).sum()
 

@@ -110,7 +110,7 @@ class Chain(Node):
 
     def log_probs(self, params: ChainParams) -> Array:
         """The table of logs, with `IMPOSSIBLE` for log 0."""
-        possible = self.active & (params.logits > _NEVER / 2)
+        possible = self.active[None] & (params.logits > _NEVER / 2)
         return jax.nn.log_softmax(jnp.where(possible, params.logits, IMPOSSIBLE))
 
     def constrain(self, params: ChainParams) -> ChainParams:
@@ -140,7 +140,7 @@ class Chain(Node):
         for name, prior in self.priors.items():
             rows = slice(0, 1) if name == "initial" else slice(1, None)
             where = free[rows] | ~counted[rows, None]  # keeps the density of a row that is left out finite
-            total += jnp.sum(jnp.where(counted[rows], prior.log_prob(shares[rows] * free[rows], where), 0))
+            total += jnp.sum(jnp.where(counted[rows], prior.log_prob(jnp.where(free[rows], shares[rows], 0), where), 0))
         return total
 
     def num_params(self) -> Array:

@@ -117,7 +117,7 @@ class HMM(ComponentModel):
         if (base := self.family.log_base(x)) is None:
             return None
         base = base.reshape(-1, len(tile.weights))
-        return jnp.where(jnp.arange(len(base))[:, None] < tile.lengths, base, 0).sum(0)
+        return jnp.where(jnp.arange(len(base))[:, None] < tile.lengths[None], base, 0).sum(0)
 
     def prepare(
         self, data: Data, dtype: Any, axis_name: Any = None, most: int | None = None, use: Use = Use.MANY
