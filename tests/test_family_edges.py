@@ -377,3 +377,28 @@ def test_a_row_outside_the_support_is_named(family, x):
 def test_a_senseless_option_says_why(build, words):
     with pytest.raises(ValueError, match=words):
         build()
+
+
+@pytest.mark.parametrize("missing", [False, True])
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        (jaxem.Poisson, {"prior": priors.Gamma([2.0, 3.0], 1.0)}),
+        (jaxem.Bernoulli, {"prior": priors.Beta([2.0, 3.0], 2.0)}),
+        (jaxem.Categorical, {"num_categories": [2, 3], "prior": priors.Dirichlet(2.0)}),
+        *((family, {}) for family in (jaxem.Binomial, jaxem.Multinomial, jaxem.Beta, jaxem.NegativeBinomial)),
+    ],
+)
+def test_a_step_needs_no_implicit_promotion(family, options, missing, key):
+    family = family(**options, missing=missing)
+
+    def step(x):
+        x = family.observe((x, x) if isinstance(family, jaxem.Binomial) else x, np.float32)
+        params = family.loosen(family.blank(x, jax.numpy.ones(2000), 3, key))
+        kernel = family.kernel(params)
+        view = kernel.view(jax.tree.map(jax.numpy.transpose, x))
+        new = family.maximize(params, kernel.statistics(kernel.sums(view, kernel.log_prob(view)))).params
+        return family.faults(x), family.points(x), family.log_prior(new), family.num_params(new)
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        jax.eval_shape(step, np.ones((2000, 2), np.float32))

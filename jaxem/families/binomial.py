@@ -21,7 +21,7 @@ _LOST = -np.inf  # stands for failures that were rounded away before they could 
 
 
 @jax.tree_util.register_pytree_node_class
-class Counts(tuple[Any, Any]):
+class Counts(tuple[Any, ...]):
     """The pair `(successes, trials)`, with their difference taken before either was rounded.
 
     Float32 holds 10⁸ only to the nearest 8, so a few failures among that many trials must be kept apart.

@@ -114,7 +114,7 @@ class Product(Family):
                 f"Product needs a dict of observations for {list(self.families)}, not a {type(x).__name__}."
             )
         check_names(x, self.families, "For its observations, Product")
-        return self._each("read", x)
+        return self._each("read", dict(x))
 
     def observe(self, x: Named, dtype: Any) -> Named:
         return self._each("observe", x, dtype=dtype)
