@@ -28,8 +28,12 @@ def read(model: Model, data: Any, names: Names | None = None) -> Data:
             "The first argument must be a model, such as jaxem.Mixture(jaxem.Gaussian(), 3), "
             f"not a {type(model).__name__}."
         )
-    just_gate = isinstance(model, ComponentModel) and model.family.reads_names
-    return model.read(by_name(data, {} if names is None else names, just_gate))
+    return model.read(matched(model, data, {} if names is None else names))
+
+
+def matched(model: Model, data: Any, names: Names) -> Any:
+    """The data still as the user gave them, but with the columns of frames in the order of `names`."""
+    return by_name(data, names, just_gate=isinstance(model, ComponentModel) and model.family.reads_names)
 
 
 def enter(model: Model, params: Tree, data: Data, axis_name: Any = None, use: Use = Use.MANY) -> tuple[Tree, Any]:

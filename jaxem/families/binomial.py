@@ -21,7 +21,7 @@ _LOST = -np.inf  # stands for failures that were rounded away before they could 
 
 
 @jax.tree_util.register_pytree_node_class
-class Counts(tuple[Any, ...]):
+class Counts(tuple[Any, Any]):
     """The pair `(successes, trials)`, with their difference taken before either was rounded.
 
     Float32 holds 10⁸ only to the nearest 8, so a few failures among that many trials must be kept apart.
@@ -61,7 +61,7 @@ class Counts(tuple[Any, ...]):
             # Beyond 2 / eps a float skips whole numbers. That matters where it rivals the failures' own spread.
             error = epsilon(part) * part.astype(exact)
             failures = xp.where((error > 2) & (4 * error**2 > abs(failures)), _LOST, failures)
-        counts = cls(*pair, failures)
+        counts = cls(pair[0], pair[1], failures)
         if xp is np and (floats or not jax.config.read("jax_enable_x64")):
             return jax.tree.map(lambda leaf: leaf.astype(float_type(floats)), counts)
         return counts

@@ -9,8 +9,10 @@ import numpy as np
 from jaxem.analysis.arguments import as_given
 from jaxem.analysis.summary import mean_posterior
 from jaxem.core.data import Data
-from jaxem.core.entry import call
+from jaxem.core.entry import call, matched
+from jaxem.core.frames import is_frame, names_of
 from jaxem.core.latent import ComponentModel
+from jaxem.core.names import names_in
 from jaxem.core.pytree import Tree
 from jaxem.core.rows import Rows
 from jaxem.families.frame import FrameFamily
@@ -58,6 +60,7 @@ class Table:
     @classmethod
     def of(cls, model: ComponentModel, params: Tree, data: Any) -> "Table":
         require_components(model, "A plot of the data")
+        data = matched(model, data, names_in(params))
         x, weights, owners, shares = jax.device_get(call(_assign, model, params, data))
         if isinstance(model.family, NoisyGaussian) and len(x) == 3:
             raise ValueError("Projected rows do not lie in the space of the components, so they cannot be drawn there.")
@@ -96,7 +99,8 @@ def _names(model: ComponentModel, x: Any, part: Any, d: int) -> list[tuple[str, 
         return [(column.name, column.name, column.levels) for column in model.family.columns_of(part)]
     if part is not None:
         return [(str(part), part, None)] if d == 1 else [(f"{part} {j}", (part, j), None) for j in range(d)]
-    names = getattr(x, "columns", None)
-    if names is None:
+    if is_frame(x):
+        names = list(names_of(x))
+    else:
         names = [x.name] if d == 1 and getattr(x, "name", None) else [f"column {j}" for j in range(d)]
     return [(str(name), j, None) for j, name in enumerate(names)]
