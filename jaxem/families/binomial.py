@@ -104,7 +104,8 @@ class Binomial(Bernoulli):
         return log_factorial(x[1]) - log_factorial(x[0]) - log_factorial(x.failures)
 
     def cell_log_prob(self, params: BinaryParams, x: Counts) -> Array:
-        (successes, failures), trials = self.features(x), x[1]
+        successes, failures = self.features(x)
+        trials = successes + failures  # so that a pass reads two arrays and not three
         misfit = deviance(successes, trials * params.probs) + deviance(
             failures, trials * jax.nn.sigmoid(-params.logits)
         )
