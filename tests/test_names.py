@@ -81,3 +81,16 @@ def test_a_streams_batches_follow_the_first():
     start = model.params(weights=[1.0], components={"rate": [[1.0, 1.0]]})
     batches = [FRAME[:20], SWAPPED[20:40], pa.record_batch(SWAPPED[40:].to_dict("list"))]
     assert_allclose(jaxem.fit_stream(model, batches, init=start).params.components.rate[0], X.mean(0), rtol=1e-5)
+
+
+def test_names_survive_files_and_analyses(params, tmp_path):
+    jaxem.save(tmp_path / "fit", MODEL, params)
+    assert_allclose(jaxem.log_prob(*jaxem.load(tmp_path / "fit"), SWAPPED), scipys(params), rtol=1e-5)
+    assert jaxem.select([MODEL], FRAME, key=KEY, restarts=1).result.params.column_names == NAMES
+    assert jaxem.align(MODEL, params, params)[0].column_names == NAMES
+    assert jaxem.marginal(MODEL, params, [1])[1].column_names == {"x": ("visits",)}
+    assert_array_equal(jaxem.impute(MODEL, params, SWAPPED), X)
+    assert str(jaxem.summary(MODEL, params, SWAPPED)) == str(jaxem.summary(MODEL, params, FRAME))
+    streamed = jaxem.fit_stream(MODEL, [SWAPPED], init=params).params
+    assert streamed.column_names == NAMES
+    assert_allclose(streamed.components.rate, params.components.rate, rtol=1e-3)

@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jaxem.core.control import compiled, when
 from jaxem.core.family import Family
 from jaxem.core.latent import ComponentModel
+from jaxem.core.names import names_in, with_names
 from jaxem.core.pytree import Tree, cast, float_type, same_shapes
 from jaxem.steps import check_params, require_components
 
@@ -33,7 +34,7 @@ def align(model: ComponentModel, params: Tree, reference: Tree) -> tuple[Tree, A
             f"params and reference must come from one model, but their leaves have shapes {shapes} and {wanted}. "
             "To align a batch, use jax.vmap."
         )
-    return _align(model, params, reference)
+    return with_names(_align(model, params, reference), names_in(params))
 
 
 @compiled()

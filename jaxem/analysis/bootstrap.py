@@ -19,8 +19,9 @@ from jaxem.analysis.resampling import (
 )
 from jaxem.core.control import compiled, is_concrete
 from jaxem.core.data import Data
-from jaxem.core.entry import as_key, enter
+from jaxem.core.entry import as_key, enter, matched
 from jaxem.core.latent import ComponentModel
+from jaxem.core.names import names_in, with_names
 from jaxem.core.options import one_of, positive_integer
 from jaxem.core.pytree import Node, Tree
 from jaxem.core.rowwise import RowwiseModel
@@ -50,6 +51,7 @@ def bootstrap(
     method = one_of(method or default, METHODS, "method")
     options = FitOptions.of(fit_options, "bootstrap", without=("init", "restarts", *_FOR_ONE_FIT))
     n, key = positive_integer(n, "n"), as_key(key, "bootstrap")
+    data = matched(model, data, names := names_in(params))
     rows, data = prepare(model, data), in_rows(model, params, data)
     if method == "parametric":
         data = one_row_each(data)
@@ -58,7 +60,7 @@ def bootstrap(
     replicates, failed, doubtful = _bootstrap(model, params, data, key, options, n, method)
     _warn(failed, n, "failed, and are NaN")
     _warn(doubtful, n, "did not converge, or have a component that collapsed")
-    return replicates
+    return with_names(replicates, names)
 
 
 @compiled("n", "method")

@@ -22,7 +22,7 @@ from jaxem.analysis.criteria import Scores, complete_score
 from jaxem.analysis.structures import AnyStructure, kinship
 from jaxem.core.control import QUICK_CODE, compiled
 from jaxem.core.data import Data, num_rows
-from jaxem.core.entry import enter, explain
+from jaxem.core.entry import enter, explain, read
 from jaxem.core.latent import ComponentModel
 from jaxem.core.pytree import Node, Tree
 from jaxem.core.tiling import Use
@@ -135,7 +135,7 @@ def _group(
         kind = _kind(model.replace(k=0))
         try:
             if kind not in readings:
-                readings[kind] = jax.device_put(model.read(data))
+                readings[kind] = jax.device_put(read(model, data))
             size = None if may_pad and _can_pad(model, readings[kind]) else model.k
         except ValueError as error:
             report(index, error)

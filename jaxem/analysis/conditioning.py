@@ -11,8 +11,9 @@ from jax import Array
 from jaxem.analysis.arguments import as_given
 from jaxem.core.control import compiled
 from jaxem.core.data import Data, as_arrays
-from jaxem.core.entry import call
+from jaxem.core.entry import call, read
 from jaxem.core.latent import ComponentModel
+from jaxem.core.names import names_in, with_names
 from jaxem.core.pytree import Tree, cast, float_type
 from jaxem.core.rows import Rows
 from jaxem.core.rowwise import RowwiseModel
@@ -26,7 +27,9 @@ from jaxem.steps import check_params, e_step, require_components
 def marginal(model: ComponentModel, params: Tree, columns: Any) -> tuple[ComponentModel, Tree]:
     """The `(model, params)` of just these columns, in this order: numbers, or the names in a `Product`."""
     require_components(model, "marginal")
-    return _marginal(model, params, _as_columns(columns))
+    columns, names = _as_columns(columns), names_in(params)
+    part = _marginal(model, params, columns)
+    return with_names(part, names | {"x": [names["x"][j] for j in columns]} if "x" in names else {})
 
 
 def condition(model: Mixture, params: Tree, x: Any, columns: Any, *, gate: Any = None) -> tuple[Mixture, Tree]:
@@ -56,7 +59,7 @@ def impute(model: ComponentModel, params: Tree, data: Any) -> Tree:
     That is Σ_z p(z | what is seen) · E[x | what is seen, z]. The family needs `missing=True`.
     """
     require_components(model, "impute")
-    data = model.read(data)
+    data = read(model, data, names_in(params))
     return call(_impute, model, params, data, data.x)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxem.core.data import Data
 from jaxem.core.family import Values
+from jaxem.core.frames import is_frame, names_of
 from jaxem.core.latent import ComponentModel
 from jaxem.families.frame import FrameFamily
 
@@ -57,7 +58,7 @@ def _place(path: tuple[Any, ...]) -> tuple[str, bool]:
 def _axis_of(x: Any) -> _Axis:
     """The columns of a frame, or of the first of a tuple, such as a regression's covariates."""
     x = x[0] if isinstance(x, tuple) else x
-    return _Axis([str(name) for name in getattr(x, "columns", ())])
+    return _Axis(list(names_of(x)) if is_frame(x) else [])
 
 
 def _axis_of_part(model: ComponentModel, x: Any, keys: list[str]) -> _Axis:

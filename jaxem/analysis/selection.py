@@ -14,8 +14,9 @@ from jaxem.analysis.candidates import Fitted, fit_all
 from jaxem.analysis.criteria import CRITERIA
 from jaxem.analysis.table import Table, describe
 from jaxem.core.control import is_concrete
-from jaxem.core.entry import as_key
+from jaxem.core.entry import as_key, matched
 from jaxem.core.latent import ComponentModel
+from jaxem.core.names import names_in, with_names
 from jaxem.core.options import one_of
 from jaxem.fitting.result import Result, Status, warn_of_trouble
 from jaxem.steps import require_components
@@ -105,6 +106,10 @@ def select(
     for rank, index in enumerate(order, 1):
         table[index]["rank"] = rank
     results = jax.device_put([outcome.result if isinstance(outcome, Fitted) else None for outcome in outcomes])
+    for index, model in enumerate(models):
+        if results[index] is not None:
+            matched(model, data, names := names_in(None))
+            results[index] = with_names(results[index], names)
     best = next(int(index) for index in order if results[index] is not None)
     warn_of_trouble(results[best], fixed_length=fit_options.get("tol") == 0)
     return Selection(models, results, table, criterion, best)

@@ -15,9 +15,10 @@ from jaxem.analysis.errors import METHODS, standard_errors
 from jaxem.analysis.table import Table, describe
 from jaxem.core.control import is_concrete
 from jaxem.core.data import as_data
-from jaxem.core.entry import call
+from jaxem.core.entry import call, matched
 from jaxem.core.family import Values
 from jaxem.core.latent import ComponentModel
+from jaxem.core.names import names_in
 from jaxem.core.options import one_of
 from jaxem.core.pytree import Tree
 from jaxem.core.rows import Rows
@@ -61,6 +62,7 @@ def summary(model: ComponentModel, params: Tree, data: Any, *, method: str | Non
     method = None if method is None else one_of(method, METHODS, "method")
     if not is_concrete((model, params, data)):
         raise ValueError("summary makes text, so call it outside jit, vmap and grad.")
+    data = matched(model, data, names_in(params))
     values, scores, entropy, shares, sizes = jax.device_get(call(_describe, model, params, data))
     errors = values if method is None else jax.device_get(standard_errors(model, params, data, method=method))
 

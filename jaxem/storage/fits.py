@@ -11,6 +11,7 @@ import numpy as np
 from jaxem.core.control import compiled, is_concrete
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
+from jaxem.core.names import names_in, with_names
 from jaxem.core.pytree import Tree, subtract
 from jaxem.storage import archive
 from jaxem.storage.archive import Arrays
@@ -37,6 +38,8 @@ def save(path: str | os.PathLike[str], model: Model, params: Tree) -> None:
             raise ValueError(f"These are not the parameters of one fit of this model: {error}") from error
     arrays: Arrays = {}
     header = {"model": describe(model, "model", arrays), "values": describe(values, "values", arrays)}
+    if names := names_in(params):
+        header["columns"] = names
     archive.write(Path(path), header, arrays)
 
 
@@ -80,7 +83,7 @@ def _restore(header: Description, arrays: Arrays, given: Any, like: Tree, max_by
             values = _arranged(values, _stored_values(model, like))
         shapes = jax.tree.leaves(jax.eval_shape(lambda: _stored_values(model, _params(model, values))))
         archive.check_size(sum(leaf.size * leaf.dtype.itemsize for leaf in shapes), max_bytes, "its parameters")
-        params = _params(model, values)
+        params = with_names(_params(model, values), header.get("columns", {}))
     if wide and not jax.config.read("jax_enable_x64"):
         return given or _narrowed(model), _rounded(model, params)
     return model, params
@@ -118,6 +121,8 @@ def _params(model: Model, values: Tree) -> Tree:
 
 
 def _arranged(values: Tree, like: Tree) -> Tree:
+    if isinstance(values, dict) and isinstance(like, dict) and values.keys() <= like.keys():
+        return {name: _arranged(value, like[name]) for name, value in values.items()}  # older files have fewer values
     leaves, (wanted, structure) = jax.tree.leaves(values), jax.tree.flatten(like)
     if (shapes := list(map(np.shape, leaves))) != list(map(np.shape, wanted)):
         raise ValueError(f"its values have the shapes {shapes}, but those of like= {list(map(np.shape, wanted))}")

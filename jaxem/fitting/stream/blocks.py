@@ -77,7 +77,7 @@ class Stream:
 
     def __init__(self, model: ComponentModel, source: Any, start: Tree, block_size: int | None, multiple: int) -> None:
         self.model, self.source, self.block_size, self.multiple = model, source, block_size, multiple
-        self.reader = Reader(model)
+        self.reader = Reader(model, start)
         self.size: int | None = None
         self.sums = np.zeros(3)
         self.passes = 0

@@ -17,6 +17,7 @@ from jaxem.core.control import compiled, is_concrete
 from jaxem.core.data import Data
 from jaxem.core.entry import refuse_too_few
 from jaxem.core.latent import ComponentModel
+from jaxem.core.names import with_names
 from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Tree, cast, zeros_like
 from jaxem.fitting.driver import RUNNING, Plan, Run, advance, begin, conclude, finish
@@ -97,7 +98,7 @@ def fit_stream(
 
     result = _drive(Streamed(model), stream, start, found, plan, store, once)
     warn_of_trouble(result, fixed_length=once or plan.tol == 0)
-    return result
+    return with_names(result, stream.reader.names)
 
 
 def _check(model: Any, batches: Any, plan: Plan, arguments: Tree, checkpoint: Any) -> bool:
