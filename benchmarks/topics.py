@@ -149,7 +149,7 @@ def rows():
 
 if __name__ == "__main__":
     table(
-        f"Seconds to a held-out perplexity: {K} topics, {V:,} words, documents of {WORDS}, median of {len(SEEDS)} seeds",
+        f"Seconds to held-out perplexity: {K} topics, {V:,} words, {WORDS} a document, median of {len(SEEDS)} seeds",
         ["perplexity", "jaxem", "compiling, once", "scikit-learn", "its best setting", "its defaults", "speed-up"],
         rows(),
     )

@@ -11,12 +11,11 @@ import numpy as np
 from jax import Array
 
 from jaxem.core.control import compiled
-from jaxem.core.data import Data
+from jaxem.core.data import Data, num_rows
 from jaxem.core.entry import first_fault, refuse_too_few
 from jaxem.core.model import Model
 from jaxem.core.pytree import Tree, float_type
 from jaxem.core.rows import Rows
-from jaxem.core.rowwise import RowwiseModel
 from jaxem.core.tiling import Use
 from jaxem.fitting.stream.batches import Piece, Reader, cells_in_row, open_pieces, power_of_two, release
 
@@ -76,9 +75,9 @@ class Stream:
     valid = True
     axis_name = None
 
-    def __init__(self, model: Model, source: Any, start: Tree, block_size: int | None, multiple: int) -> None:
+    def __init__(self, model: Any, source: Any, start: Tree, block_size: int | None, multiple: int) -> None:
         self.model, self.source, self.block_size, self.multiple = model, source, block_size, multiple
-        self.reader = Reader(_for_reading(model))
+        self.reader = (Reader if model.sequential else _RowReader)(self.model, start)
         self.size: int | None = None
         self.sums = np.zeros(3)
         self.passes = 0
@@ -146,7 +145,7 @@ class Stream:
     def _regroup(self) -> Iterator[Block]:
         filling: dict[Any, Block] = {}  # by form, as sequences come in a few lengths
         compiled_forms = set()
-        for piece in open_pieces(self.reader.model, self.source):
+        for piece in open_pieces(self.model, self.source):
             try:
                 batch = self.reader(piece.rows)
             except ValueError as error:
@@ -173,16 +172,13 @@ class Stream:
         return -(-size // self.multiple) * self.multiple
 
 
-@RowwiseModel.register
-class _PlainRows:
-    """A model without components, in the form in which the reader takes its rows for rows and not for sequences."""
+class _RowReader(Reader):
+    """For a model whose rows are not sequences, whether or not it has components."""
 
-    def __init__(self, model: Model) -> None:
-        self.read = model.read
-
-
-def _for_reading(model: Model) -> Any:
-    return model if model.num_components or model.sequential else _PlainRows(model)
+    def _sequences(self, data: Data) -> Data:
+        num_rows(data)
+        self._check(jax.tree.map(lambda leaf: leaf.shape[1:], data.replace(weights=None)))
+        return data
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

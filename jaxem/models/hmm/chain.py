@@ -14,8 +14,9 @@ from jax import Array, lax
 from jaxem.core.control import is_concrete
 from jaxem.core.family import as_floats, check_names
 from jaxem.core.pytree import Node, Params
+from jaxem.core.shares import maximize_shares
 from jaxem.models.hmm.recursions import IMPOSSIBLE
-from jaxem.models.weights import logits_of
+from jaxem.models.weights import LEAST_SHARE
 from jaxem.priors import Dirichlet
 
 NAMES = ("initial", "transition")
@@ -109,7 +110,7 @@ class Chain(Node):
 
     def log_probs(self, params: ChainParams) -> Array:
         """The table of logs, with `IMPOSSIBLE` for log 0."""
-        possible = self.active & (params.logits > _NEVER / 2)
+        possible = self.active[None] & (params.logits > _NEVER / 2)
         return jax.nn.log_softmax(jnp.where(possible, params.logits, IMPOSSIBLE))
 
     def constrain(self, params: ChainParams) -> ChainParams:
@@ -123,11 +124,11 @@ class Chain(Node):
 
     def maximize(self, about: ChainParams, counts: Array) -> ChainParams:
         """The M-step, before `constrain`. A state that is never left keeps its row."""
-        counts = jnp.where(self.free, jnp.maximum(counts + self._prior_counts(counts), 0), 0)
-        total = counts.sum(1, keepdims=True)
-        empty = total < jnp.finfo(counts.dtype).tiny ** 0.5
-        keeps = empty | ((counts == 0) & (about.logits <= _NEVER / 2))
-        return ChainParams(jnp.where(keeps, about.logits, logits_of(counts / jnp.where(empty, 1, total))))
+        counts += self._prior_counts(counts)
+        never = (about.logits <= _NEVER / 2) & ~(self.free & (counts > 0))
+        return ChainParams(
+            jnp.where(never, about.logits, maximize_shares(about.logits, counts, self.free, LEAST_SHARE))
+        )
 
     def log_prior(self, params: ChainParams) -> Array | float:
         if not self.priors:
@@ -139,7 +140,7 @@ class Chain(Node):
         for name, prior in self.priors.items():
             rows = slice(0, 1) if name == "initial" else slice(1, None)
             where = free[rows] | ~counted[rows, None]  # keeps the density of a row that is left out finite
-            total += jnp.sum(jnp.where(counted[rows], prior.log_prob(shares[rows] * free[rows], where), 0))
+            total += jnp.sum(jnp.where(counted[rows], prior.log_prob(jnp.where(free[rows], shares[rows], 0), where), 0))
         return total
 
     def num_params(self) -> Array:
