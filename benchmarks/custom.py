@@ -1,52 +1,188 @@
-"""What it costs to write a Gaussian as a `CustomFamily`, in time and in memory."""
+"""A `CustomFamily` beside what a JAX user would write by hand: `optax.lbfgs` on the marginal likelihood."""
+
+import functools
+import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from jax.scipy import stats
 
 import jaxem
-from benchmarks.timing import table, warm
+from benchmarks.timing import seconds, table, warm
 
-D, K = 4, 4
-SIZES = (20_000, 200_000)
-
-
-def log_prob(theta, row):
-    return jax.scipy.stats.norm.logpdf(row, theta["mean"], jnp.exp(theta["log_scale"])).sum()
+SIZES = {"small": (2_000, 2, 3), "large": (90_000, 5, 6)}  # rows, columns, components
+CLOSE = 0.1  # nats from the best log-likelihood seen, at which the optimum counts as reached
+MOST_STEPS = 300
 
 
-def init(key, x):
-    return {"mean": jax.random.choice(key, x), "log_scale": jnp.log(x.std(0))}
+def logistic(theta, row):
+    z = (row - theta["location"]) * jnp.exp(-theta["log_scale"])
+    return jnp.sum(-z - 2 * jax.nn.softplus(-z) - theta["log_scale"])
 
 
-def measure(name, family, values, x):
-    model = jaxem.Mixture(family, K)
-    start = model.params(weights=np.full(K, 1 / K), components=values)
-    fit = jax.jit(lambda x, tol, steps: jaxem.fit(model, x, init=start, tol=tol, max_steps=steps))
-    fit = fit.lower(x, 0.0, 0).compile()
-    tol = 0.003 / len(x)  # the default
-    result = fit(x, tol, 1000)
-    seconds = warm(lambda: fit(x, tol, 1000), repeats=1)
-    megabytes = fit.memory_analysis().temp_size_in_bytes / 1e6
-    steps = int(result.num_passes)
-    mean = f"{float(result.log_likelihood) / len(x):.5f}"
-    return f"{len(x):,}", name, 1e3 * seconds, steps, 1e3 * seconds / steps, mean, megabytes, x.nbytes / 1e6
+def skew_normal(theta, row):
+    z = (row - theta["location"]) * jnp.exp(-theta["log_scale"])
+    return jnp.sum(jnp.log(2) + stats.norm.logpdf(z) + stats.norm.logcdf(theta["skew"] * z) - theta["log_scale"])
 
 
-def rows():
+def censored_weibull(theta, row):
+    time, seen = row
+    power = jnp.exp(theta["log_shape"]) * (jnp.log(time) - theta["log_scale"])
+    return jnp.sum(seen * (theta["log_shape"] + power - jnp.log(time)) - jnp.exp(power))
+
+
+def zero_inflated_poisson(theta, row):
+    count = row * theta["log_rate"] - jnp.exp(theta["log_rate"]) + jax.nn.log_sigmoid(-theta["logit"])
+    return jnp.sum(jnp.where(row == 0, jnp.logaddexp(count, jax.nn.log_sigmoid(theta["logit"])), count))
+
+
+def problem(log_prob, n, d, k, unit=1.0):
+    """Data from overlapping components, and a start near them."""
     rng = np.random.default_rng(0)
-    centres = 2 * rng.normal(size=(K, D))
-    means = centres + rng.normal(size=(K, D))
-    custom = jaxem.CustomFamily(log_prob, init)
-    for n in SIZES:
-        x = jnp.asarray(centres[rng.integers(K, size=n)] + rng.normal(size=(n, D)), jnp.float32)
-        yield measure('Gaussian("diag")', jaxem.Gaussian("diag"), {"mean": means, "covariance": np.eye(D)}, x)
-        yield measure("CustomFamily", custom, {"mean": means, "log_scale": np.zeros((K, D))}, x)
+    centres, z = rng.permuted(np.tile(np.linspace(-1, 1, k), (d, 1)), axis=1).T, rng.integers(k, size=n)
+    guess, zeros, noise = centres + 0.2 * rng.normal(size=(k, d)), np.zeros((k, d)), rng.normal(size=(2, n, d))
+    if log_prob is logistic:
+        x = unit * rng.logistic(5 * centres[z])
+        start = {"location": unit * 5 * guess, "log_scale": zeros + np.log(1.5 * unit)}
+    elif log_prob is skew_normal:
+        x = unit * (3 * centres[z] + 0.9 * np.abs(noise[0]) + 0.44 * noise[1])
+        start = {"location": unit * 3 * guess, "log_scale": zeros + np.log(1.5 * unit), "skew": zeros + 1}
+    elif log_prob is censored_weibull:
+        time = np.exp(1.5 * centres[z]) * rng.weibull(2, (n, d))
+        x = unit * np.minimum(time, 5), time < 5
+        start = {"log_scale": 1.5 * guess + np.log(unit), "log_shape": zeros}
+    else:
+        x = rng.poisson(np.exp(2 + centres[z])) * (rng.random((n, d)) > 0.2)
+        start = {"log_rate": 2 + guess, "logit": zeros}
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), (x, start))
+
+
+def model_of(log_prob, start):
+    k = len(jax.tree.leaves(start)[0])
+    model = jaxem.Mixture(jaxem.CustomFamily(log_prob, lambda key, x: jax.tree.map(lambda leaf: leaf[0], start)), k)
+    return model, model.params(weights=np.ones(k), components=start)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def direct(log_prob, params, x, steps):
+    """The parameters after each step. The components go first, which is several times quicker than the rows."""
+
+    def loss(params):
+        densities = jax.vmap(jax.vmap(log_prob, (None, 0)), (0, None))(params.components, x)
+        return -jax.nn.logsumexp(densities + jax.nn.log_softmax(params.mixing.logits)[:, None], 0).mean()
+
+    def step(index, carry):
+        params, state, path = carry
+        value, grad = optax.value_and_grad_from_state(loss)(params, state=state)
+        update, state = optimizer.update(grad, state, params, value=value, grad=grad, value_fn=loss)
+        params = optax.apply_updates(params, update)
+        return params, state, jax.tree.map(lambda log, leaf: log.at[index].set(leaf), path, params)
+
+    optimizer, path = optax.lbfgs(), jax.tree.map(lambda leaf: jnp.stack([leaf] * MOST_STEPS), params)
+    return jax.lax.fori_loop(0, steps, step, (params, optimizer.init(params), path))[2]
+
+
+def first_close(gap, path, count):
+    """How many steps of a path it takes to come close, or None."""
+    low, high = 0, count
+    if not gap(jax.tree.map(lambda leaf: leaf[high - 1], path)) < CLOSE:
+        return None
+    while high - low > 1:
+        middle = (low + high) // 2
+        close = gap(jax.tree.map(lambda leaf: leaf[middle - 1], path)) < CLOSE  # noqa: B023
+        low, high = (low, middle) if close else (middle, high)
+    return high
+
+
+LBFGS = jaxem.Gradient(optax.lbfgs())
+
+
+def race(log_prob, size):
+    x, start = problem(log_prob, *SIZES[size])
+    model, params = model_of(log_prob, start)
+    first = seconds(lambda: jaxem.fit(model, x, init=params))
+    result, ours = jaxem.fit(model, x, init=params), warm(lambda: jaxem.fit(model, x, init=params))
+    best = np.float64(jaxem.log_prob(model, result.params, x))
+
+    def gap(params):
+        return np.sum(best - np.float64(jaxem.log_prob(model, params, x)))
+
+    # The others are stopped by an oracle, at the first step that is close. The default fit must find its own end.
+    their_first = seconds(lambda: direct(log_prob, params, x, 0))
+    count = 32
+    while (steps := first_close(gap, direct(log_prob, params, x, count), count)) is None and count < 128:
+        count *= 2
+    theirs = warm(lambda: direct(log_prob, params, x, steps or count), repeats=2)
+
+    def gradient(steps):
+        options = {"tol": 0, "max_steps": steps, "history": MOST_STEPS, "record": _same}
+        return jaxem.fit(model, x, init=params, algorithm=LBFGS, **options)
+
+    needed = first_close(gap, gradient(count).recorded, count)
+    optax_steps = needed and 1e3 * warm(lambda: gradient(needed - 1), repeats=2)
+    reached = steps or f"over {count}"
+    timings = 1e3 * ours, int(result.num_passes), 1e3 * theirs, reached, theirs / ours, optax_steps
+    return log_prob.__name__, size, *timings, first, their_first + theirs
+
+
+def _same(params):
+    return params
+
+
+def odd_units(log_prob):
+    """Nats under the maximum after each method has ended, with the data and the start in other units."""
+    n, d, k = SIZES["small"]
+    model = model_of(log_prob, problem(log_prob, n, d, k)[1])[0]
+    for unit in 1e-4, 1e4:
+        x, start = problem(log_prob, n, d, k, unit)
+        params = model.params(weights=np.ones(k), components=start)
+        result, path = jaxem.fit(model, x, init=params), direct(log_prob, params, x, MOST_STEPS)
+        theirs = jaxem.log_prob(model, jax.tree.map(lambda leaf: leaf[-1], path), x).sum()
+        yield log_prob.__name__, f"{unit:g}", int(result.num_passes), float(result.log_likelihood - theirs)
+
+
+def partial_step(name, model, params, x):
+    q, optimizer = jaxem.e_step(model, params, x), optax.adam(0.01)
+    gradient, state = jax.jit(jax.grad(jaxem.free_energy, 1)), optimizer.init(params)
+    one = warm(lambda: gradient(model, params, x, q), repeats=5)
+    step = warm(lambda: jaxem.partial_m_step(model, params, x, q, optimizer, state), repeats=5)
+    return name, 1e3 * one, 1e3 * step, step / one
+
+
+def partial_steps():
+    x, start = problem(logistic, *SIZES["large"])
+    yield partial_step("logistic", *model_of(logistic, start), x)
+    model = jaxem.Mixture(jaxem.Gaussian(), 6)
+    values = {"mean": start["location"], "covariance": 4 * np.eye(5)}
+    yield partial_step("Gaussian", model, model.params(weights=np.ones(6), components=values), x)
+
+    def expert(theta, row):
+        mean, log_scale = theta["out"] @ jnp.tanh(theta["middle"] @ jnp.tanh(theta["in"] @ row[1:]))
+        return stats.norm.logpdf(row[0], mean, jnp.exp(log_scale))
+
+    shapes, rng = {"in": (3, 32, 4), "middle": (3, 32, 32), "out": (3, 2, 32)}, np.random.default_rng(0)
+    start = {name: jnp.asarray(0.1 * rng.normal(size=shape), jnp.float32) for name, shape in shapes.items()}
+    yield partial_step("neural experts", *model_of(expert, start), x[:20_000])
 
 
 if __name__ == "__main__":
+    densities = [logistic, skew_normal, censored_weibull, zero_inflated_poisson]
+    densities = [density for density in densities if density.__name__ in sys.argv[1:]] or densities
+    header = ["density", "size", "default fit, ms", "passes", "direct L-BFGS, ms", "steps", "speed-up"]
     table(
-        f"A diagonal Gaussian as a CustomFamily: one start to convergence, d = {D}, k = {K}, float32",
-        ["rows", "family", "fit, ms", "EM steps", "ms a step", "mean log-likelihood", "scratch, MB", "data, MB"],
-        rows(),
+        "A CustomFamily from one start to the optimum: 2,000 × 2 with k = 3, and 90,000 × 5 with k = 6",
+        [*header, "Gradient(lbfgs), ms", "first call, s", "direct's first call, s"],
+        (race(density, size) for density in densities for size in SIZES),
+    )
+    table(
+        f"In odd units, against {MOST_STEPS} steps of direct L-BFGS",
+        ["density", "unit", "passes", "nats ahead"],
+        odd_units(logistic),
+    )
+    table(
+        "One step of partial_m_step with Adam",
+        ["components", "a gradient of F, ms", "the step, ms", "ratio"],
+        partial_steps(),
     )

@@ -1,5 +1,6 @@
 """M-steps that only lower the free energy, by any optax optimizer (Neal and Hinton, 1998)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,81 +11,166 @@ from jax.flatten_util import ravel_pytree
 
 from jaxem.core.chart import Chart
 from jaxem.core.descent import Point, line_search
-from jaxem.core.iterative import objective
+from jaxem.core.iterative import propose, slope
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Update
 from jaxem.core.options import positive_integer
-from jaxem.core.pytree import Node, Params, Tree, all_finite, same_structure, select, static, zeros_like
+from jaxem.core.pytree import (
+    Node,
+    Params,
+    Tree,
+    all_finite,
+    float_type,
+    same_structure,
+    select,
+    static,
+    subtract,
+    zeros_like,
+)
 from jaxem.core.rows import Rows
 from jaxem.steps import call_with_q, require_components
 
-# What these remember is true of one objective only, and each E-step makes a new one.
+# What these remember is true of one objective only.
 _CURVATURE = (optax.ScaleByLBFGSState, optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
+
+
+class Landscape(Node):
+    """F around some parameters, as an optimizer sees it: a function of a step in the coordinates of a chart.
+
+    Attributes:
+        full: The M-step from `params`, or what its iterative parts propose.
+        solves_weights: Whether exact mixing weights are those of `full`, or left to the optimizer.
+    """
+
+    model: ComponentModel
+    params: Tree
+    full: Update
+    chart: Chart
+    solves_weights: bool = static()
+
+    @classmethod
+    def around(
+        cls, model: ComponentModel, params: Tree, rows: Rows, minibatches: bool = False, solves_weights: bool = True
+    ) -> "Landscape":
+        """From one pass of a centred model."""
+        full, chart, _ = propose(model, params, rows)
+        return cls(model, params, full, chart.for_optimizer(minibatches), solves_weights)
+
+    @property
+    def position(self) -> Tree:
+        """The parameters in these coordinates. They are linear, so to shrink this shrinks the parameters alike."""
+        return self.chart.whiten(self.params)
+
+    def place(self, step: Tree) -> Tree:
+        """The parameters after a step. While a floor binds, exact components are solved: only they know it."""
+        moved = jax.tree.map(jnp.add, self.params, self.chart.color(step))
+        solved, on_floor = self.chart.merge(self.full.params, moved), jnp.any(self.full.floored > 0)
+        components = jax.tree.map(lambda a, b: jnp.where(on_floor, a, b), solved.components, moved.components)
+        return (solved if self.solves_weights else moved).replace(components=components)
+
+    def slope(self, step: Tree, rows: Rows, at: Tree, total: Any = None) -> tuple[Array, Tree]:
+        """The objective of `jaxem.core.iterative.slope` after a step, and its gradient with respect to the step."""
+        params, pull_back = jax.vjp(self.place, step)
+        value, gradient = slope(self.model, params, rows, at, total)
+        return value, pull_back(gradient)[0]
 
 
 class Descent(Node):
     """An optax optimizer, and how many of its steps make an M-step."""
 
-    optimizer: optax.GradientTransformation = static()
+    optimizer: Any = static()
     steps: int = static(default=1)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.optimizer, optax.GradientTransformation):
+        methods = [getattr(self.optimizer, name, None) for name in ("init", "update")]
+        if isinstance(self.optimizer, type) or not all(map(callable, methods)):
             raise ValueError(f"optimizer must be from optax, such as optax.adam(0.02), not {self.optimizer!r}.")
         self._set(steps=positive_integer(self.steps, "steps"))
 
-    def descend(
-        self, model: ComponentModel, params: Tree, rows: Rows, opt_state: Tree
-    ) -> tuple[Tree, Tree, Update, Chart]:
-        """The new parameters and optimizer state; and the full or proposed M-step and the chart, to judge them by."""
-        model = model.centred(rows)
-        stats = model.statistics(params, rows)
-        full, chart = model.maximize(params, stats), model.chart_from(params, stats)
-        on_floor = jnp.any(full.floored > 0)
+    def update(
+        self, objective: Callable[[Tree], tuple[Array, Tree]], origin: Tree, point: Point, opt_state: Tree
+    ) -> tuple[Array, Tree]:
+        """The optimizer's flat update and its new state, at a step `point.x` from the position `origin`."""
+        unravel = ravel_pytree(origin)[1]
 
-        def place(step: Tree) -> Tree:
-            """Exact mixing weights are solved, and so are exact components if a floor binds: only they know it."""
-            moved = jax.tree.map(jnp.add, params, chart.color(step))
-            solved = chart.merge(full.params, moved)
-            components = jax.tree.map(lambda a, b: jnp.where(on_floor, a, b), solved.components, moved.components)
-            return solved.replace(components=components)
+        def value_fn(position: Tree) -> Array:
+            """For a line search. It carries its own gradient, which the same pass has found."""
+            held = lax.stop_gradient(position)
+            value, gradient = objective(subtract(held, origin))
+            return value + ravel_pytree(gradient)[0] @ ravel_pytree(subtract(position, held))[0]
 
-        def energy(step: Tree) -> Array:
-            return objective(model, place(step), rows, params)
+        gradient, position = unravel(point.gradient), jax.tree.map(jnp.add, origin, unravel(point.x))
+        update, new = self._transformation.update(
+            gradient, opt_state, position, value=point.value, grad=gradient, value_fn=value_fn
+        )
+        update = ravel_pytree(_typed_like(update, origin))[0]
+        return select(all_finite(update), (update, _typed_like(new, opt_state)), (jnp.zeros_like(update), opt_state))
 
-        step, opt_state = self._run(energy, zeros_like(params), opt_state, full.noise)
-        return model.constrain(place(step)), opt_state, full, chart
+    def descend(self, land: Landscape, rows: Rows, at: Tree, opt_state: Tree) -> tuple[Tree, Tree, Tree]:
+        """The step that `steps` checked updates make, the gradient after it, and the optimizer's state."""
+        origin = land.position
+        zeros, unravel = ravel_pytree(zeros_like(origin))
 
-    def _run(self, energy: Any, origin: Tree, opt_state: Tree, noise: Array) -> tuple[Tree, Tree]:
-        optimizer = optax.with_extra_args_support(self.optimizer)
-        zeros, unravel = ravel_pytree(origin)
+        def objective(step: Tree) -> tuple[Array, Tree]:
+            return land.slope(step, rows, at)
 
-        def propose(point: Point, state: Tree) -> tuple[Array, Tree]:
-            gradient = unravel(point.gradient)
-            update, new = optimizer.update(
-                gradient, state, unravel(point.x), value=point.value, grad=gradient, value_fn=energy
-            )
-            update = ravel_pytree(_typed_like(update, origin))[0]
-            return select(all_finite(update), (update, _typed_like(new, state)), (zeros, state))
+        def flat(x: Array) -> tuple[Array, Array]:
+            value, gradient = objective(unravel(x))
+            return value, ravel_pytree(gradient)[0]
+
+        def aim(point: Point, state: Tree) -> tuple[Array, Array, Tree]:
+            direction, new = self.update(objective, origin, point, state)
+            pull = zeros if learns_curvature(state) else self.pull(origin, state)
+            return direction, jnp.maximum(point.gradient @ pull, 0), new
 
         def advance(index: Array, carry: tuple[Point, Tree]) -> tuple[Point, Tree]:
-            direction, state = lax.cond(index > 0, propose, lambda _, state: (zeros, state), *carry)
-            return line_search(lambda x: energy(unravel(x)), carry[0], direction, noise), state
+            direction, allowed, state = lax.cond(index > 0, aim, lambda _, state: (zeros, zeros[0], state), *carry)
+            return line_search(flat, carry[0], direction, land.full.noise, allowed), state
 
-        start = (Point.unseen(zeros), _without_curvature(opt_state, optimizer.init(origin)))
-        point, opt_state = lax.fori_loop(0, self.steps + 1, advance, start)
-        return unravel(point.x), opt_state
+        point, opt_state = lax.fori_loop(0, self.steps + 1, advance, (Point.unseen(zeros), opt_state))
+        return unravel(point.x), unravel(point.gradient), opt_state
+
+    def pull(self, position: Tree, opt_state: Tree) -> Array:
+        """The flat update that is left without gradient or momentum: weight decay, which is allowed to raise F."""
+        fresh, zeros = _typed_like(self.optimizer.init(position), opt_state), zeros_like(position)
+        zero = jnp.zeros((), float_type(position))
+        # The counts are kept, because schedules read them.
+        state = jax.tree.map(lambda old, new: new if _is_float(new) else old, opt_state, fresh)
+        update, _ = self._transformation.update(zeros, state, position, value=zero, grad=zeros, value_fn=lambda _: zero)
+        return jnp.nan_to_num(ravel_pytree(_typed_like(update, position))[0])
+
+    def shifted(self, opt_state: Tree, shift: Tree) -> Tree:
+        """The state of an optimizer whose position has moved by `shift` without a step, as when the chart changes.
+
+        Some keep positions, such as their start or a second iterate: the part of `init` that is odd in its argument.
+        """
+
+        def move(old: Any, up: Any, down: Any) -> Any:
+            if isinstance(old, optax.ScaleByLBFGSState):  # its last position, which `init` leaves at 0
+                return old._replace(params=jax.tree.map(jnp.add, old.params, shift))
+            return jnp.where(up == down, old, old + (up - down).astype(old.dtype) / 2) if _is_float(old) else old
+
+        up, down = self.optimizer.init(shift), self.optimizer.init(jax.tree.map(jnp.negative, shift))
+        return jax.tree.map(move, opt_state, up, down, is_leaf=lambda node: isinstance(node, optax.ScaleByLBFGSState))
+
+    @property
+    def _transformation(self) -> optax.GradientTransformationExtraArgs:
+        if isinstance(self.optimizer, optax.MultiSteps):
+            return optax.GradientTransformationExtraArgs(self.optimizer.init, self.optimizer.update)
+        return optax.with_extra_args_support(self.optimizer)
 
 
-def _without_curvature(opt_state: Tree, fresh: Tree) -> Tree:
-    if not same_structure(opt_state, fresh):
-        raise ValueError("opt_state does not suit this optimizer. Make it with optimizer.init(params).")
+def _is_curvature(node: Any) -> bool:
+    return isinstance(node, _CURVATURE)
 
-    def is_curvature(node: Any) -> bool:
-        return isinstance(node, _CURVATURE)
 
-    kept = jax.tree.map(lambda old, new: new if is_curvature(old) else old, opt_state, fresh, is_leaf=is_curvature)
-    return _typed_like(kept, fresh)
+def learns_curvature(opt_state: Tree) -> bool:
+    """Whether this is the state of L-BFGS or of a line search."""
+    return any(map(_is_curvature, jax.tree.leaves(opt_state, is_leaf=_is_curvature)))
+
+
+def _is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(getattr(leaf, "dtype", int), jnp.floating)
 
 
 def _typed_like(tree: Tree, like: Tree) -> Tree:
@@ -104,9 +190,10 @@ def partial_m_step(
 ) -> tuple[Tree, optax.OptState]:
     """`(params, opt_state)` after exact mixing weights and `steps` steps of the optimizer on the rest.
 
-    F(q, θ) is no higher afterwards: a step that would raise it is shortened or dropped. The optimizer works in
-    coordinates in which 1 is about a component's spread, so a learning rate suits data in any units. Momentum is
-    carried in `opt_state`, which begins as `optimizer.init(params)`; L-BFGS's memory is cleared at each call.
+    F(q, θ) is no higher afterwards, except by weight decay: a step that would raise it is shortened or dropped.
+    The optimizer works in coordinates in which 1 is about a component's spread, so a learning rate suits data in any
+    units; a network's weights it sees as they are. Momentum is carried in `opt_state`, which begins as
+    `optimizer.init(params)`; L-BFGS's memory is cleared at each call.
     """
     require_components(model, "partial_m_step")
     return call_with_q(_partial_m_step, model, params, data, q, _Work(Descent(optimizer, steps), opt_state))
@@ -120,4 +207,15 @@ class _Work(Params):
 
 
 def _partial_m_step(model: ComponentModel, params: Tree, rows: Rows, work: _Work) -> tuple[Tree, Tree]:
-    return work.descent.descend(model, params, rows, work.opt_state)[:2]
+    descent, fresh = work.descent, work.descent.optimizer.init(params)
+    if not same_structure(work.opt_state, fresh):
+        raise ValueError("opt_state does not suit this optimizer. Make it with optimizer.init(params).")
+    kept = jax.tree.map(
+        lambda old, new: new if _is_curvature(old) else old, work.opt_state, fresh, is_leaf=_is_curvature
+    )
+    land = Landscape.around(model.centred(rows), params, rows)
+    # Between calls the state's positions are those of the leaves, as `optimizer.init(params)` makes them.
+    opt_state = descent.shifted(_typed_like(kept, fresh), subtract(land.position, params))
+    step, _, opt_state = descent.descend(land, rows, params, opt_state)
+    new = model.constrain(land.place(step))
+    return new, descent.shifted(opt_state, subtract(new, jax.tree.map(jnp.add, land.position, step)))

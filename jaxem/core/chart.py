@@ -13,8 +13,6 @@ from jaxem.core.kernel import Stats
 from jaxem.core.linalg import diagonal, invert_unit_lower, ldl, matvec
 from jaxem.core.pytree import Node, Tree, epsilon, static, zeros_like
 
-MOST_COUPLED = 32  # larger blocks of scores are scaled entry by entry
-
 
 class Patch(Node):
     """The coordinates of one part of the parameters.
@@ -35,6 +33,12 @@ class Patch(Node):
         # Unlike components come without their k axis.
         return _shaped(self.family.unstandardize(self.about, _shaped(step, self.about)), step)
 
+    def whiten(self, change: Tree) -> Tree:
+        """The inverse of `color`."""
+        if self.family is None:
+            return change
+        return _shaped(self.family.standardize(self.about, _shaped(change, self.about)), change)
+
 
 class Information(Node):
     """Coordinates from the information in the data, for b independent blocks of p parameters.
@@ -42,66 +46,71 @@ class Information(Node):
     Attributes:
         count: (b,) the weight behind each block.
         colouring, whitening: (b, p, p), or (b, p) diagonals. C Cᵀ inverts the information per unit weight, Wᵀ W.
-        shear: (p, p) N, if the information is that of centred leaves: a change of them is (I + N) times it, raw.
+        newton: (b, p) Newton's step, in these coordinates.
+        determined: (b, p) which coordinates the data determine. The others serve standard errors, but take no step.
+        shear: (b, p, p) N, if the information is that of centred leaves: a change of them is (I + N) times it, raw.
+        custom: Whether the leaves are a user's own.
     """
 
     count: Array
     colouring: Array
     whitening: Array
+    newton: Array
+    determined: Array
     shear: Any = None
+    custom: bool = static(default=False)
 
     exact = False
 
     @classmethod
-    def of(cls, total: Array, count: Array, free: Any = True, damping: float = 0.0, shear: Any = None) -> "Information":
-        """From the summed information (b, p, p) or its diagonal. Entries that are not `free` do not move."""
+    def of(cls, total: Array, score: Array, count: Array, free: Any = True, damping: float = 0.0) -> "Information":
+        """From the summed score (b, p), and information (b, p, p) or its diagonal. Only `free` entries move."""
         count = jnp.where(count > 0, count, 1)
         variance = (total if total.ndim == 2 else diagonal(total)) / count[:, None]
         moves = free & (variance > jnp.finfo(total.dtype).tiny)
         spread = jnp.sqrt(jnp.where(moves, variance, 1))
-        spread, unit = jnp.where(moves, spread, 0), jnp.where(moves, 1 / spread, 0)
-        if total.ndim == 2:
-            return cls(count, unit, spread)
-        p = total.shape[-1]
-        damping = max(damping, 8 * p * epsilon(total))
-        correlation = total / count[:, None, None] * unit[:, None] * unit[:, :, None]
-        lower, pivots = ldl(jnp.where(jnp.eye(p, dtype=bool), 1 + damping, correlation), damping / 2)
-        root = jnp.sqrt(jnp.maximum(pivots, damping))
-        colouring = unit[:, :, None] * invert_unit_lower(lower).mT / root[:, None]
-        return cls(count, colouring, root[:, :, None] * lower.mT * spread[:, None], shear)
+        whitening, colouring = jnp.where(moves, spread, 0), jnp.where(moves, 1 / spread, 0)
+        if total.ndim == 3:
+            p = total.shape[-1]
+            damping = max(damping, 8 * p * epsilon(total))
+            correlation = total / count[:, None, None] * colouring[:, None] * colouring[:, :, None]
+            lower, pivots = ldl(jnp.where(jnp.eye(p, dtype=bool)[None], 1 + damping, correlation), damping / 2)
+            root = jnp.sqrt(jnp.maximum(pivots, damping))
+            colouring = colouring[:, :, None] * invert_unit_lower(lower).mT / root[:, None]
+            whitening = root[:, :, None] * lower.mT * whitening[:, None]
+        return cls(count, colouring, whitening, _apply(_transposed(colouring), score / count[:, None]), moves)
 
     def color(self, step: Tree) -> Tree:
-        return self._raw(_apply(self.colouring, self._flat(step)), step)
+        return self._raw(self._flat(step), step)
+
+    def whiten(self, change: Tree) -> Tree:
+        return _unflatten_blocks(self._standard(change), change)
 
     def squared_length(self, change: Tree) -> Array:
         """Summed over the blocks, each times its weight."""
-        flat = self._flat(change)
-        centred = flat if self.shear is None else flat - matvec(self.shear, flat)
-        return jnp.sum(self.count[:, None] * jnp.square(_apply(self.whitening, centred)))
+        return jnp.sum(self.count[:, None] * jnp.square(self._standard(change)))
 
-    def newton(self, about: Tree, score: Array) -> Tree:
-        """`about` after Newton's step, for the (b, p) summed score of the centred leaves."""
-        return jax.tree.map(jnp.add, about, self._raw(self._solve(score), about))
+    def step(self, like: Tree) -> Tree:
+        """The change of the leaves in Newton's step."""
+        return self._raw(self.newton, like)
 
     def solve(self, gradient: Tree) -> Tree:
         """The inverse of the summed information, applied to a gradient with respect to the leaves."""
         flat = self._flat(gradient)
-        return self._raw(self._solve(flat if self.shear is None else flat + matvec(self.shear.T, flat)), gradient)
-
-    def _solve(self, score: Array) -> Array:
-        transposed = self.colouring if self.colouring.ndim == 2 else self.colouring.mT
-        return _apply(self.colouring, _apply(transposed, score / self.count[:, None]))
+        flat = flat if self.shear is None else flat + matvec(self.shear.mT, flat)
+        step = _apply(_transposed(self.colouring), flat / self.count[:, None])
+        return self._raw(jnp.where(self.determined, step, 0), gradient)
 
     def _flat(self, tree: Tree) -> Array:
         return flatten_blocks(tree, len(self.count))
 
-    def _raw(self, flat: Array, like: Tree) -> Tree:
-        flat = flat if self.shear is None else flat + matvec(self.shear, flat)
-        leaves, structure = jax.tree.flatten(like)
-        parts = jnp.split(flat, np.cumsum([leaf.size // len(flat) for leaf in leaves[:-1]], dtype=int), axis=1)
-        return jax.tree.unflatten(
-            structure, [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
-        )
+    def _standard(self, change: Tree) -> Array:
+        flat = self._flat(change)
+        return _apply(self.whitening, flat if self.shear is None else flat - matvec(self.shear, flat))
+
+    def _raw(self, step: Array, like: Tree) -> Tree:
+        flat = _apply(self.colouring, step)
+        return _unflatten_blocks(flat if self.shear is None else flat + matvec(self.shear, flat), like)
 
 
 class Informed(abc.ABC):
@@ -124,9 +133,33 @@ class Chart(Node):
         """The change of the leaves for a step in these coordinates. Linear."""
         return self._map(lambda patch, part: patch.color(part), step)
 
+    def whiten(self, change: Tree) -> Tree:
+        """The inverse of `color`."""
+        return self._map(lambda patch, part: patch.whiten(part), change)
+
+    def for_optimizer(self, minibatches: bool) -> "Chart":
+        """Without the directions that the data leave open, and with networks left as their users wrote them.
+
+        Optimizers were made for those, and a network's scores cost far more than its gradient. On minibatches,
+        where no step is checked, all of a user's own parameters are left so.
+        """
+
+        def adapt(patch: Patch | Information) -> Patch | Information:
+            if isinstance(patch, Patch):
+                return patch
+            if patch.colouring.ndim == 2 or (patch.custom and minibatches):
+                return Patch(exact=False)
+            return patch.replace(colouring=jnp.where(patch.determined[:, None], patch.colouring, 0))
+
+        return Chart(self._map(adapt))
+
     def merge(self, exact: Tree, iterative: Tree) -> Tree:
         """The parts with an exact M-step from one tree, and the others from another."""
         return self._map(lambda patch, first, second: first if patch.exact else second, exact, iterative)
+
+    def merge_plain(self, plain: Tree, others: Tree) -> Tree:
+        """The parts with neither an M-step nor an `Information` from one tree, and the others from another."""
+        return self._map(lambda p, a, b: a if isinstance(p, Patch) and not p.exact else b, plain, others)
 
     def informed(self, tree: Tree, function: Callable[[Information, Tree], Tree] = lambda _, part: part) -> Tree:
         """`function` of the parts that have an `Information`, and zeros for the others."""
@@ -150,32 +183,14 @@ def flatten_blocks(tree: Tree, blocks: int) -> Array:
     return jnp.concatenate([leaf.reshape(blocks, leaf.size // blocks) for leaf in jax.tree.leaves(tree)], axis=1)
 
 
-def score_sums(scores: Array, q: Array, weights: Array) -> Stats:
-    """From (b, p, t) scores: their sum under q, and the sum of their squares under `weights`, both (b, t)."""
-    usable = jnp.isfinite(scores).all(1)
-    scores = jnp.where(usable[:, None], scores, 0)
-    weighted = weights[:, None] * scores
-    return {
-        "score": jnp.sum(q[:, None] * scores, -1),
-        "squares": weighted @ scores.mT if scores.shape[1] <= MOST_COUPLED else jnp.sum(weighted * scores, -1),
-        "unusable": jnp.sum(jnp.where(usable, 0, q), -1),
-    }
+def _unflatten_blocks(flat: Array, like: Tree) -> Tree:
+    leaves, structure = jax.tree.flatten(like)
+    parts = jnp.split(flat, np.cumsum([leaf.size // len(flat) for leaf in leaves[:-1]], dtype=int), axis=1)
+    return jax.tree.unflatten(structure, [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)])
 
 
-def score_information(about: Tree, stats: Stats, count: Array, free: Any = True) -> Information:
-    """The information as the spread of the scores (Berndt, Hall, Hall and Hausman, 1974)."""
-    squares = stats["squares"]
-    if squares.ndim == 2:
-        # An entry that hardly matters here, such as the weight of a saturated unit, would get huge steps.
-        sizes = [leaf.size // len(count) for leaf in jax.tree.leaves(about)]
-        parts = jnp.split(squares, np.cumsum(sizes[:-1], dtype=int), axis=1)
-        squares = jnp.concatenate([jnp.maximum(part, 1e-3 * part.mean(1, keepdims=True)) for part in parts], 1)
-    return Information.of(squares, count, free, damping=1e-4)
-
-
-def usable_score(stats: Stats, count: Array) -> Array:
-    """The summed score; NaN if most rows have none, so that a broken gradient does not pass for a maximum."""
-    return jnp.where((stats["unusable"] > count / 2 + 1e-6 * count.sum())[:, None], jnp.nan, stats["score"])
+def _transposed(matrix: Array) -> Array:
+    return matrix if matrix.ndim == 2 else matrix.mT
 
 
 def _apply(matrix: Array, vector: Array) -> Array:

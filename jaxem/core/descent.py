@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.core.pytree import Node, epsilon, select
+from jaxem.core.secants import Secants
 
 _MOST_TRIES = 16
 _MOST_STEPS = 6
+
+Slope = Callable[[Array], tuple[Array, Array]]
+"""From a flat vector, the objective and its gradient."""
 
 
 class Point(Node):
@@ -25,23 +28,28 @@ class Point(Node):
         return cls(x, jnp.full((), jnp.nan, x.dtype), jnp.zeros_like(x))
 
 
-def line_search(objective: Callable[[Array], Array], start: Point, direction: Array, noise: Array) -> Point:
+def shortening(rise: Array, slope: Array) -> Array:
+    """The part of a rejected step to try next: to the bottom of the parabola with this opening slope, within limits."""
+    return jnp.clip(jnp.nan_to_num(-0.5 * slope / (rise - slope)), 0.1, 0.5)
+
+
+def line_search(objective: Slope, start: Point, direction: Array, noise: Array, allowed: Array | float = 0.0) -> Point:
     """The first point that is no higher, going back from `start.x + direction`; `start` if there is none.
 
     Where rounding hides the change of the value, the slopes at both ends tell it (Hager and Zhang, 2005).
+    The whole step is `allowed` to rise by that much, and a part of it by that part.
     """
-    slope = start.gradient @ direction
+    slope = start.gradient @ direction - allowed
     noise += 2 * epsilon(start.x) * jnp.abs(start.value)
 
     def attempt(carry: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
         _, length, tries = carry
         x = start.x + length * direction
-        trial = Point(x, *jax.value_and_grad(objective)(x))
-        rise = trial.value - start.value
-        lower = jnp.where(jnp.abs(rise) <= noise, slope + trial.gradient @ direction <= 0, rise < 0)
+        trial = Point(x, *objective(x))
+        rise = trial.value - start.value - length * allowed
+        lower = jnp.where(jnp.abs(rise) <= noise, slope + trial.gradient @ direction <= allowed, rise < 0)
         accepted = jnp.isnan(start.value) | (lower & jnp.isfinite(trial.value))
-        parabola = jnp.nan_to_num(-0.5 * length * slope / (rise - length * slope))
-        shorter = length * jnp.clip(parabola, 0.1, jnp.where(tries < 3, 0.5, 0.1))
+        shorter = length * jnp.where(tries < 3, shortening(rise, length * slope), 0.1)
         goes_on = ~accepted & (slope < 0) & (tries < _MOST_TRIES)
         return select(accepted, trial, start), jnp.where(goes_on, shorter, 0), tries + 1
 
@@ -49,73 +57,47 @@ def line_search(objective: Callable[[Array], Array], start: Point, direction: Ar
 
 
 class _Descent(Node):
-    """Attributes:
-    moves, turns: (m, p) the steps so far, and the changes of the gradient over them.
-    opening, promise: The first value, and the slope along the first direction.
+    """A search under way.
+
+    Attributes:
+        move: The preconditioned step from `point`.
+        opening, promise: The first value, and the slope along the first direction.
     """
 
     point: Point
+    move: Array
     direction: Array
-    moves: Array
-    turns: Array
+    secants: Secants
     step: Array
     opening: Array
     promise: Array
     goes_on: Array
 
 
-def minimize(
-    objective: Callable[[Array], Array],
-    x: Array,
-    direction: Array,
-    solve: Callable[[Array], Array],
-    refined: Array,
-    noise: Array,
-) -> tuple[Array, Array]:
-    """Search along `direction`, then refine the entries of the mask `refined` by L-BFGS (Nocedal, 1980).
+def minimize(objective: Slope, x: Array, solve: Callable[[Array], Array], noise: Array) -> tuple[Array, Array]:
+    """A few steps of L-BFGS (Nocedal, 1980), for which `solve` applies a rough inverse of the Hessian.
 
-    `solve` applies a rough inverse of the Hessian. Returns the new x, and whether the objective fell notably.
+    Returns the new x, and whether the objective fell notably.
     """
 
     def advance(state: _Descent) -> _Descent:
         old, first = state.point, state.step == 0
         new = line_search(objective, old, state.direction, noise)
-        move, turn = jnp.where(refined, new.x - old.x, 0), jnp.where(refined, new.gradient - old.gradient, 0)
-        moves, turns = (
-            memory.at[state.step].set(jnp.where(move @ turn > 0, latest, 0))
-            for memory, latest in ((state.moves, move), (state.turns, turn))
-        )
-        onward = -_two_loops(jnp.where(refined, new.gradient, 0), moves, turns, state.step, solve)
-        onward = jnp.where(first, direction, onward)
+        move, step, change = -solve(new.gradient), new.x - old.x, new.gradient - old.gradient
+        curvature, secants = step @ change, state.secants
+        secants = select(curvature > 0, secants.add(step, move - state.move, change, curvature), secants)
+        onward = secants.direction(move, new.gradient, proposed=True)
         slope = new.gradient @ onward
         promise = jnp.where(first, slope, state.promise)
         # Acceleration takes differences of M-steps, so they must be nearly complete.
-        worthwhile = (-slope > jnp.maximum(-1e-5 * promise, 16 * epsilon(x) ** 2)) & jnp.any(move != 0)
+        worthwhile = (-slope > jnp.maximum(-1e-5 * promise, 16 * epsilon(x) ** 2)) & jnp.any(step != 0)
         goes_on = first | (worthwhile & (state.step < _MOST_STEPS))
         opening = jnp.where(first, new.value, state.opening)
-        return _Descent(new, onward, moves, turns, state.step + 1, opening, promise, goes_on)
+        return _Descent(new, move, onward, secants, state.step + 1, opening, promise, goes_on)
 
-    memory, zero = jnp.zeros((_MOST_STEPS + 1, len(x)), x.dtype), jnp.zeros((), x.dtype)
-    start = _Descent(Point.unseen(x), jnp.zeros_like(x), memory, memory, jnp.int32(0), zero, zero, jnp.array(True))
+    zeros, zero = jnp.zeros_like(x), jnp.zeros((), x.dtype)
+    start = _Descent(
+        Point.unseen(x), zeros, zeros, Secants.none(_MOST_STEPS, x), jnp.int32(0), zero, zero, jnp.array(True)
+    )
     end = lax.while_loop(lambda state: state.goes_on, advance, start)
     return end.point.x, end.opening - end.point.value > noise + 4 * epsilon(x) * jnp.abs(end.opening)
-
-
-def _two_loops(gradient: Array, moves: Array, turns: Array, last: Array, solve: Callable[[Array], Array]) -> Array:
-    """The inverse Hessian that fits the pairs up to `last`, applied to a gradient. Pairs of zeros do nothing."""
-    curvature = jnp.sum(moves * turns, 1)
-    inverse = jnp.where(curvature > 0, 1 / curvature, 0)
-
-    def strip(vector: Array, pair: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        move, turn, inverse = pair
-        along = inverse * (move @ vector)
-        return vector - along * turn, along
-
-    def restore(vector: Array, pair: tuple[Array, Array, Array, Array]) -> tuple[Array, None]:
-        move, turn, inverse, along = pair
-        return vector + (along - inverse * (turn @ vector)) * move, None
-
-    vector, along = lax.scan(strip, gradient, (moves, turns, inverse), reverse=True)
-    vector, solved = jax.vmap(solve)(jnp.stack([vector, turns[last]]))
-    scale = curvature[last] / (turns[last] @ solved)
-    return lax.scan(restore, jnp.where(scale > 0, scale, 1) * vector, (moves, turns, inverse, along))[0]

@@ -224,10 +224,10 @@ class Family(Node, abc.ABC):
         """`function(family, params, stats)` of each simple family within, in the shape of the parameters."""
         return function(self, params, stats)
 
-    def centred(self, mean: Tree, reach: Tree) -> "Family":
-        """This family with its statistics taken about the mean observation, if that makes them more accurate.
+    def centred(self, x: Tree, weighting: Tree) -> "Family":
+        """This family with its statistics taken on a basis that suits the rows `x`, if that makes them more accurate.
 
-        No cell is further than `reach` from that mean.
+        `weighting` has the structure of `x`, and says at each leaf how the rows count.
         """
         return self
 

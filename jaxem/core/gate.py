@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxem.core.family import Faults, any_in_row
 from jaxem.core.kernel import Stats
+from jaxem.core.linear import Weighting
 from jaxem.core.pytree import Node, Tree
 
 
@@ -49,6 +50,7 @@ class Gate(Node, abc.ABC):
         """Log weights along the first axis, or the last."""
         if self.included is not None:
             included = self.included[:, None] if axis == 0 and logits.ndim == 2 else self.included
+            included = jnp.broadcast_to(included, logits.shape)
             logits = jnp.where(included, logits, -jnp.inf)
         return jax.nn.log_softmax(logits, axis)
 
@@ -63,8 +65,8 @@ class Gate(Node, abc.ABC):
     def log_prior(self, params: Tree) -> Array | float:
         return 0.0
 
-    def centred(self, mean: Tree) -> "Gate":
-        """This gate with its statistics taken about the mean input, if that makes them more accurate."""
+    def centred(self, inputs: Tree, weighting: Weighting) -> "Gate":
+        """This gate with its statistics taken on a basis that suits these rows, if that makes them more accurate."""
         return self
 
     def width(self, inputs: Tree, m: int) -> int:

@@ -1,5 +1,6 @@
 """The M-step of a model with parts that have no closed form: they propose, and the step is checked."""
 
+import abc
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxem.core.chart import Chart
 from jaxem.core.control import when
 from jaxem.core.descent import minimize
-from jaxem.core.model import Statistics, Update
+from jaxem.core.model import Model, Statistics, Update
 from jaxem.core.pytree import Tree, subtract
 from jaxem.core.rows import Rows
 
@@ -18,10 +19,44 @@ if TYPE_CHECKING:
     from jaxem.core.latent import ComponentModel
 
 
-def objective(model: "ComponentModel", params: Tree, rows: Rows, at: Tree, **options: Any) -> Array:
-    """What an M-step lowers: F without the entropy, for the q that `rows` hold or the posterior at `at`."""
-    params = model.constrain(params)
-    return -(model.expected_log_joint(params, rows, at, **options) + model.log_prior(params)) / rows.total
+class Tilewise(abc.ABC):
+    """A model that gets a value and its gradient from one visit to each tile, where `jax.grad` would make two."""
+
+    @abc.abstractmethod
+    def value_and_gradient(self, params: Tree, rows: Rows, at: Tree, **options: Any) -> tuple[Array, Tree]:
+        """Of `expected_log_joint`; or if `at` is None, of the log-likelihood."""
+
+
+def is_iterative(model: Model) -> bool:
+    """Whether some part of the model has no closed form, and only proposes its M-step."""
+    return not getattr(model, "exact", True)
+
+
+def slope(
+    model: "ComponentModel", params: Tree, rows: Rows, at: Tree, total: Any = None, **options: Any
+) -> tuple[Array, Tree]:
+    """What an M-step lowers, and its gradient: F less the entropy, for the q that `rows` hold or the posterior at `at`.
+
+    If `at` is None it is F after an E-step at `params`, whose gradient is that of F with q held (Fisher, 1925).
+    `total` is the weight of all the data, against which a prior counts, if the rows are a batch.
+    """
+    params, pull_back = jax.vjp(model.constrain, params)
+    if isinstance(model, Tilewise):
+        likelihood = model.value_and_gradient(params, rows, at, **options)
+    else:
+        likelihood = jax.value_and_grad(model.expected_log_joint)(params, rows, params if at is None else at, **options)
+        if at is None:
+            likelihood = model.log_likelihood(params, rows), likelihood[1]
+    prior = jax.value_and_grad(lambda params: jnp.asarray(model.log_prior(params), rows.dtype))(params)
+    total = rows.total if total is None else total
+    value, gradient = jax.tree.map(lambda data, prior: -data / rows.total - prior / total, likelihood, prior)
+    return value, pull_back(gradient)[0]
+
+
+def propose(model: "ComponentModel", params: Tree, rows: Rows, **options: Any) -> tuple[Update, Chart, Statistics]:
+    """One pass of a centred model: the exact parts' M-step with the others' unchecked proposal, and the chart."""
+    stats = model.statistics(params, rows, **options)
+    return model.maximize(params, stats), model.chart_from(params, stats), stats
 
 
 def checked_update(model: "ComponentModel", params: Tree, rows: Rows, **options: Any) -> Update:
@@ -30,8 +65,7 @@ def checked_update(model: "ComponentModel", params: Tree, rows: Rows, **options:
     The search is hidden from derivatives. They are those of the proposal, which has the same fixed points.
     """
     model = model.centred(rows)
-    stats = model.statistics(params, rows, **options)
-    update, chart = model.maximize(params, stats), model.chart_from(params, stats)
+    update, chart, stats = propose(model, params, rows, **options)
     found, fell = lax.stop_gradient(_check(*lax.stop_gradient((model, params, rows, stats, update, chart)), options))
     found = jax.tree.map(jnp.add, found, subtract(update.params, lax.stop_gradient(update.params)))
     return update.replace(params=model.constrain(chart.merge(update.params, found)), rough=update.rough | fell)
@@ -59,12 +93,13 @@ def _search(
 ) -> tuple[Tree, Array]:
     start, unravel = ravel_pytree(chart.merge(update.params, params))
 
-    def energy(x: Array) -> Array:
-        return objective(model, chart.merge(update.params, unravel(x)), rows, params, **options)
+    def energy(x: Array) -> tuple[Array, Array]:
+        value, gradient = slope(model, unravel(x), rows, params, **options)
+        return value, ravel_pytree(chart.informed(gradient))[0]
 
     def solve(gradient: Array) -> Array:
         return rows.total * ravel_pytree(chart.informed(unravel(gradient), lambda block, part: block.solve(part)))[0]
 
-    refined = ravel_pytree(chart.informed(jax.tree.map(jnp.ones_like, params)))[0] > 0
-    end, fell = minimize(energy, start, ravel_pytree(update.params)[0] - start, solve, refined, update.noise)
-    return unravel(end), fell
+    end, fell = minimize(energy, start, solve, update.noise)
+    # The search would hide the NaN by which a proposal reports a broken gradient.
+    return unravel(end + 0 * ravel_pytree(update.params)[0]), fell

@@ -8,11 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.core.chart import Information, Informed, flatten_blocks, score_information, score_sums, usable_score
+from jaxem.core.chart import Information, Informed, flatten_blocks
 from jaxem.core.family import Estimate, Family, Values, check_names
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.pytree import Tree, cast, epsilon, float_type, static
-from jaxem.core.values import as_rows, as_value_tree
+from jaxem.core.scores import score_information, score_sums, varying_like
+from jaxem.core.values import Constant, as_rows, as_scalar, as_value_tree, call_user
+
+
+@jax.custom_jvp
+def _with_derivatives(value: Array, twin: Array) -> Array:
+    """`value` with the derivatives of `twin`, which is therefore computed only if they are taken."""
+    return value
+
+
+_with_derivatives.defjvp(lambda primals, tangents: (_with_derivatives(*primals), tangents[1]))
 
 
 class CustomKernel(Kernel):
@@ -22,10 +32,8 @@ class CustomKernel(Kernel):
     params: Tree
 
     def _of_row(self, theta: Tree, row: Tree) -> Array:
-        value = jnp.asarray(self.function(theta, row))
-        if value.size != 1:
-            raise ValueError(f"log_prob must return a scalar for one row, not shape {value.shape}. Sum its columns.")
-        return value.reshape(()).astype(float_type(theta))
+        name = "CustomFamily's log_prob"
+        return as_scalar(name, call_user(name, self.function, theta, row), float_type(theta))
 
     def log_prob(self, x: Tree) -> Array:
         of_tile = jax.vmap(self._of_row, (None, -1))
@@ -35,20 +43,17 @@ class CustomKernel(Kernel):
             seen = lax.stop_gradient(of_tile(theta, x))
             finite = jnp.isfinite(seen)
             donor = jnp.argmax(finite)
-            rows = jax.tree.map(lambda leaf: jnp.where(finite, leaf, leaf[..., donor, None]), x)
+            rows = jax.tree.map(
+                lambda leaf: jnp.where(jnp.broadcast_to(finite, leaf.shape), leaf, leaf[..., donor, None]), x
+            )
             theta = jax.tree.map(lambda leaf: jnp.where(finite.any(), leaf, lax.stop_gradient(leaf)), theta)
-            return jnp.where(finite, of_tile(theta, rows), seen)
+            return _with_derivatives(seen, jnp.where(finite, of_tile(theta, rows), 0))
 
         return jax.vmap(one)(self.params)
 
     def sums(self, x: Tree, q: Array) -> Stats:
-        def score(theta: Tree, row: Tree) -> Array:
-            # A cotangent that varies as the row does keeps `shard_map` from summing the scores over its shards.
-            theta = jax.tree.map(lambda leaf: leaf + jnp.zeros_like(q[0, 0]), theta)
-            return flatten_blocks(jax.grad(self._of_row)(theta, row), 1)[0]
-
-        scores = jax.vmap(jax.vmap(score, (None, -1), -1), (0, None))(self.params, x)
-        return score_sums(scores, q, q) | {"count": q.sum(1)}
+        of_tile = jax.vmap(jax.grad(self._of_row), (None, -1), -1)
+        return score_sums(jax.vmap(of_tile, (0, None))(varying_like(self.params, q), x), q, q) | {"count": q.sum(1)}
 
     def noise(self) -> float:
         return 2 * epsilon(float_type(self.params))
@@ -57,13 +62,13 @@ class CustomKernel(Kernel):
 class CustomFamily(Family, Informed):
     """Components with any differentiable log density. The values are whatever `init` returns, with a leading k axis.
 
-    The M-step is a few guarded steps of L-BFGS, scaled by the spread of the rows' scores so that units do not
-    matter. `algorithm=Gradient(optimizer)` uses an optax optimizer instead. `fixed` takes the keys of a dict theta.
-    With `missing=True`, NaN is passed on to `log_prob`.
+    Steps are scaled by the spread of the rows' scores, so units do not matter. `prior` is a function from one
+    component's theta to its log density. `fixed` takes the keys of a dict theta. With `missing=True`, NaN is passed
+    on to `log_prob`.
 
     Attributes:
         log_prob: From one component's theta and one row, a scalar. A lone 1-D array is one column.
-        init: From a key and all rows, a theta: any pytree of unconstrained floats.
+        init: From a key and all rows, a theta: any pytree of unconstrained floats, or a module.
         sampler: Given as `sample`. From a key and a theta, and the row's entry of `given` if there is one, a row.
     """
 
@@ -79,7 +84,7 @@ class CustomFamily(Family, Informed):
         init: Callable[[Array, Tree], Tree],
         sample: Callable[..., Tree] | None = None,
         *,
-        prior: None = None,
+        prior: Callable[[Tree], Array] | None = None,
         fixed: Mapping[str, Any] | None = None,
         missing: bool = False,
         sampler: Callable[..., Tree] | None = None,  # the field's own name, which `dataclasses.replace` passes
@@ -88,22 +93,34 @@ class CustomFamily(Family, Informed):
             raise ValueError("CustomFamily takes functions: log_prob(theta, row), init(key, x) and sample(key, theta).")
         if not isinstance(fixed, Mapping | None):
             raise ValueError(f"fixed must be a dict with some of the keys of theta, not {fixed!r}.")
+        if prior is not None and not callable(prior):
+            raise ValueError(f"CustomFamily's prior must be a function from theta to its log density, not {prior!r}.")
+        prior = prior if isinstance(prior, Constant | None) else Constant(prior)
         fixed = None if fixed is None else as_value_tree(dict(fixed))
         self._set(log_prob=log_prob, init=init, sampler=sample or sampler, prior=prior, fixed=fixed, missing=missing)
-        self.check_options(list(fixed or {}))
 
     def kernel(self, params: Tree) -> Kernel:
         return CustomKernel(self.log_prob, params)
 
     def information(self, about: Tree, stats: Stats) -> Information:
         free = flatten_blocks(jax.tree.map(jnp.isnan, self._pins(about)), len(stats["count"]))
-        return score_information(about, stats, stats["count"], free)
+        prior = None if self.prior is None else lambda params: self.log_prior(params).sum()
+        return score_information(about, stats, stats["count"], prior, free)
 
     def maximize(self, about: Tree, stats: Stats) -> Estimate:
-        return Estimate(self.information(about, stats).newton(about, usable_score(stats, stats["count"])))
+        return Estimate(jax.tree.map(jnp.add, about, self.information(about, stats).step(about)))
+
+    def log_prior(self, params: Tree) -> Any:
+        if self.prior is None:
+            return 0.0
+        name = "CustomFamily's prior"
+        return jax.vmap(lambda theta: as_scalar(name, call_user(name, self.prior, theta), float_type(theta)))(params)
+
+    def _theta(self, key: Array, x: Tree) -> Tree:
+        return as_value_tree(call_user("CustomFamily's init", self.init, key, x), "What CustomFamily's init returns")
 
     def width(self, x: Tree, k: int) -> int:
-        theta = jax.eval_shape(lambda x: self.init(jax.random.key(0), x), x)
+        theta = jax.eval_shape(lambda x: self._theta(jax.random.key(0), x), x)
         cells = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(x))
         return k * (1 + cells + sum(leaf.size for leaf in jax.tree.leaves(theta)))
 
@@ -117,12 +134,12 @@ class CustomFamily(Family, Informed):
         def one(row: tuple[Array, Array, Tree]) -> Tree:
             key, component, known = row
             theta = jax.tree.map(lambda leaf: leaf[component], params)
-            return sampler(key, theta) if known is None else sampler(key, theta, known)
+            return call_user("CustomFamily's sample", sampler, key, theta, *([] if known is None else [known]))
 
         return lax.map(one, (jax.random.split(key, len(z)), z, given), batch_size=1024)
 
     def blank(self, x: Tree, weights: Array, k: int, key: Array) -> Tree:
-        params = jax.vmap(lambda key: cast(self.init(key, x), weights.dtype))(jax.random.split(key, k))
+        params = jax.vmap(lambda key: cast(self._theta(key, x), weights.dtype))(jax.random.split(key, k))
         if not jax.tree.leaves(params):
             raise ValueError("CustomFamily's init must return the parameters of one component, but returned none.")
         return params

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.core.chart import Information, Informed, flatten_blocks
+from jaxem.core.chart import Information, Informed
 from jaxem.core.family import Estimate, Faults, Values
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.linalg import matvec
-from jaxem.core.linear import LinearParams, features, predictor, shear_of, steadied
+from jaxem.core.linear import Basis, LinearParams, Weighting, carried_back, predictor, steadied
 from jaxem.core.pytree import Tree, epsilon
 from jaxem.families.columnwise import is_count
 from jaxem.families.poisson import draw_counts
@@ -21,7 +21,7 @@ from jaxem.families.special import deviance, remainder
 
 
 class GLMKernel(Kernel):
-    """Its statistics are the score and the information of the intercept and the coefficients."""
+    """Its statistics are the score and the information of the coefficients of the family's basis."""
 
     family: "GLM"
     params: LinearParams
@@ -29,7 +29,7 @@ class GLMKernel(Kernel):
     def view(self, x: Pair) -> tuple[Array, Array, Array, Array]:
         covariates, response = x
         known = ~jnp.isnan(response)
-        return covariates, jnp.where(known, response, 0), known, predictor(self.params, covariates, self.family.centre)
+        return covariates, jnp.where(known, response, 0), known, predictor(self.params, covariates)
 
     def log_prob(self, x: Tree) -> Array:
         _, response, known, eta = x
@@ -38,23 +38,25 @@ class GLMKernel(Kernel):
     def sums(self, x: Tree, q: Array) -> Stats:
         covariates, response, known, eta = x
         residual, variance = self.family.residual_and_variance(eta, response)
-        design, weights = features(covariates, self.family.pivot), jnp.where(known, q, 0)
-        working = (weights * steadied(variance, residual))[:, None] * design
-        return {"count": q.sum(1), "score": (weights * residual) @ design.T, "information": working @ design.T}
+        design, weights = self.family.basis_for(covariates).features(covariates), jnp.where(known[None], q, 0)
+        working, pull = (weights * steadied(variance, residual))[:, None] * design, weights * residual
+        if len(design) == 1:  # one matrix product serves all components
+            return {"count": q.sum(1), "score": pull @ design[0].T, "information": working @ design[0].T}
+        return {"count": q.sum(1), "score": matvec(design, pull), "information": working @ design.mT}
 
     def noise(self) -> Array | float:
-        if (centre := self.family.centre) is None:
+        if (basis := self.family.basis) is None:
             return 0.0
-        intercept, coefficients = self.params.intercept, self.params.coefficients
-        size = jnp.abs(intercept) + matvec(jnp.abs(coefficients), jnp.abs(centre))
-        return epsilon(centre) * size
+        # The terms of η are summed about a centre, but rounding the parameters shifts it for all rows.
+        slopes, eps = jnp.abs(self.params.coefficients), epsilon(basis.centre)
+        shift = eps * (jnp.abs(self.params.intercept) + jnp.sum(slopes * jnp.abs(basis.centre), 1))
+        return eps * jnp.sum(slopes * basis.reach, 1) + jnp.square(shift)
 
 
 class GLM(Regression, Informed):
     """A response whose natural parameter is η = intercept + coefficients · covariates."""
 
-    centre: Any = dataclasses.field(default_factory=lambda: None, init=False, repr=False)
-    reach: Any = dataclasses.field(default_factory=lambda: None, init=False, repr=False)
+    basis: Any = dataclasses.field(default_factory=lambda: None, init=False, repr=False)
 
     exact = False
     support: ClassVar[str]
@@ -82,30 +84,36 @@ class GLM(Regression, Informed):
 
     # The step.
 
-    @property
-    def pivot(self) -> Array | None:
-        """The centre of the statistics. A fixed intercept ties them to the origin."""
-        return None if "intercept" in (self.fixed or {}) else self.centre
+    def centred(self, x: Pair, weighting: tuple[Weighting, Weighting]) -> "GLM":
+        if self.basis is not None:
+            return self
+        return self.replace(basis=Basis.of(x[0], weighting[0], self._free(x[0].shape[1])))
 
-    def centred(self, mean: Pair, reach: Pair) -> "GLM":
-        return self.replace(centre=mean[0], reach=reach[0])
+    def basis_for(self, covariates: Array) -> Basis:
+        """That of the rows; or for statistics that must add over any rows, the columns of a tile as they are."""
+        return Basis.plain(self._free(len(covariates)), covariates.dtype) if self.basis is None else self.basis
+
+    def _free(self, p: int) -> Array:
+        """(b, 1 + p), with a row for each component only if they differ in what is fixed."""
+        fixed = self.fixed or {}
+        b = max(jnp.size(fixed.get("intercept", 0)), len(jnp.atleast_2d(fixed.get("coefficients", 0))))
+        return jnp.column_stack([self.is_free("intercept", (b,)), self.is_free("coefficients", (b, p))])
 
     def kernel(self, params: LinearParams) -> Kernel:
         return GLMKernel(self, params)
 
     def information(self, about: LinearParams, stats: Stats) -> Information:
-        free = [self.is_free(name, value.shape) for name, value in self.values(about).items()]
-        shear = None if self.pivot is None else shear_of(self.pivot)
-        count = stats["count"]
-        return Information.of(stats["information"], count, flatten_blocks(free, len(count)), shear=shear)
+        basis = self.basis_for(about.coefficients.T)
+        on_basis = Information.of(stats["information"], stats["score"], stats["count"], basis.free)
+        return carried_back(on_basis, *basis.maps())
 
     def maximize(self, about: LinearParams, stats: Stats) -> Estimate:
-        return Estimate(self.information(about, stats).newton(about, stats["score"]))
+        return Estimate(jax.tree.map(jnp.add, about, self.information(about, stats).step(about)))
 
     def is_safe(self, change: LinearParams) -> Array:
         """If no row's η moves by over 1, no variance grows over e-fold, and Newton's step gains."""
-        level = change.intercept + matvec(change.coefficients, self.centre)
-        return jnp.all(jnp.abs(level) + matvec(jnp.abs(change.coefficients), self.reach) <= 1)
+        level = change.intercept + jnp.sum(change.coefficients * self.basis.centre, 1)
+        return jnp.all(jnp.abs(level) + jnp.sum(jnp.abs(change.coefficients) * self.basis.reach, 1) <= 1)
 
     def width(self, x: Pair, k: int) -> int:
         return k * (x[0].shape[1] + 5)
@@ -122,7 +130,7 @@ class GLM(Regression, Informed):
 
     def impute(self, params: LinearParams, x: Pair, q: Array) -> Pair:
         covariates, response = x
-        eta = predictor(params, covariates.T, None).T
+        eta = predictor(params, covariates.T).T
         means = -self.residual_and_variance(eta, jnp.zeros_like(eta))[0]
         return covariates, jnp.where(jnp.isnan(response), jnp.sum(q * means, 1), response)
 

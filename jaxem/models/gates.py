@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.core.chart import Information, Informed, flatten_blocks, score_information, score_sums, usable_score
+from jaxem.core.chart import Information, Informed
 from jaxem.core.family import Faults, as_matrix, check_names
 from jaxem.core.gate import Gate, from_mixture
 from jaxem.core.kernel import Stats
-from jaxem.core.linear import LinearParams, features, predictor, shear_of, steadied
+from jaxem.core.linear import Basis, LinearParams, Weighting, carried_back, predictor, steadied
 from jaxem.core.options import positive_integer
-from jaxem.core.pytree import Tree, cast, static
-from jaxem.core.values import as_rows, as_value_tree
+from jaxem.core.pytree import Tree, cast, float_type, static
+from jaxem.core.scores import score_information, score_sums, varying_like
+from jaxem.core.values import as_rows, as_scalar, as_value_tree, call_user
 from jaxem.models.weights import ConstantGate, WeightParams, checked_logits
 
 
@@ -80,35 +81,43 @@ class LinearGate(Gate, Informed):
     The values are `intercept` (k,) and `coefficients` (k, g). Those of the first component are 0.
     """
 
-    centre: Any = from_mixture()
+    basis: Any = from_mixture()
 
     def log_weights(self, params: LinearParams, inputs: Array) -> Array:
-        return self.normalize(predictor(params, inputs, self.centre))
+        return self.normalize(predictor(params, inputs))
+
+    def _basis(self, params: LinearParams) -> Basis:
+        free = jnp.ones((1, 1 + params.coefficients.shape[1]), bool)
+        return Basis.plain(free, params.intercept.dtype) if self.basis is None else self.basis
 
     def sums(self, params: LinearParams, inputs: Array, q: Array) -> Stats:
-        weights, rows, design = jnp.exp(self.log_weights(params, inputs)), q.sum(0), features(inputs, self.centre)
-        residual = q - rows * weights
-        spread = (weights[:, None] * design).reshape(-1, len(rows))
+        weights, rows = jnp.exp(self.log_weights(params, inputs)), q.sum(0, keepdims=True)
+        design, residual = self._basis(params).features(inputs), q - rows * weights
+        spread = (weights[:, None] * design).reshape(-1, q.shape[1])
         # The blocks on the diagonal are summed apart, because p − p² would cancel.
         own = steadied(rows * weights * (1 - weights), residual)[:, None] * design
-        return {"score": residual @ design.T, "own": own @ design.T, "cross": (rows * spread) @ spread.T}
+        return {"score": residual @ design[0].T, "own": own @ design[0].T, "cross": (rows * spread) @ spread.T}
 
     def information(self, about: LinearParams, stats: Stats) -> Information:
         m, f = stats["score"].shape
-        same = jnp.eye(m, dtype=bool)[:, None, :, None]
-        total = jnp.where(same, stats["own"][:, :, None], -stats["cross"].reshape(m, f, m, f)).reshape(m * f, m * f)
-        order = _leaf_order(m, f)
-        shear = None
-        if self.centre is not None:
-            shear = jnp.kron(jnp.eye(m, dtype=total.dtype), shear_of(self.centre))[order][:, order]
-        return Information.of(total[order][:, order][None], stats["count"].sum()[None], order >= f, shear=shear)
+        order, same = _leaf_order(m, f), jnp.eye(m, dtype=bool)[:, None, :, None]
+
+        def joined(own: Array, others: Any = 0) -> Array:
+            """(1, m f, m f) in the order of the leaves, from the (m or 1, f, f) blocks on the diagonal."""
+            return jnp.where(same, own[:, :, None], others).reshape(1, m * f, m * f)[:, order][:, :, order]
+
+        total, score = joined(stats["own"], -stats["cross"].reshape(m, f, m, f)), stats["score"].reshape(1, -1)
+        free, (forth, back, shear, open_) = (order >= f)[None], self._basis(about).maps()
+        on_basis = Information.of(total, score[:, order], stats["count"].sum()[None], free)
+        return carried_back(on_basis, joined(forth), joined(back), joined(shear), free & open_[:, order % f])
 
     def maximize(self, about: LinearParams, stats: Stats) -> LinearParams:
-        score = stats["score"].reshape(1, -1)[:, _leaf_order(*stats["score"].shape)]
-        return self.information(about, stats).newton(about, score)
+        return jax.tree.map(jnp.add, about, self.information(about, stats).step(about))
 
-    def centred(self, mean: Array) -> "LinearGate":
-        return self.replace(centre=mean)
+    def centred(self, inputs: Array, weighting: Weighting) -> "LinearGate":
+        if self.basis is not None:
+            return self
+        return self.replace(basis=Basis.of(inputs, weighting, jnp.ones((1, 1 + inputs.shape[1]), bool)))
 
     def width(self, inputs: Array, m: int) -> int:
         return 2 * m * (inputs.shape[1] + 2)
@@ -123,7 +132,7 @@ class LinearGate(Gate, Informed):
         return LinearParams.of(values, m, "LinearGate")
 
     def constrain(self, params: LinearParams) -> LinearParams:
-        return jax.tree.map(lambda leaf: leaf - leaf[0], params)
+        return jax.tree.map(lambda leaf: leaf - leaf[:1], params)
 
     def num_params(self, params: LinearParams) -> int:
         return params.intercept[1:].size + params.coefficients[1:].size
@@ -143,47 +152,69 @@ class CustomGate(Gate, Informed):
 
     Attributes:
         logits: From theta and one row of `Data.gate`, a (k,) array.
-        init: From a key and all rows of `Data.gate`, a theta: any pytree of unconstrained floats.
+        init: From a key and all rows of `Data.gate`, a theta: any pytree of unconstrained floats, or a module.
+        log_density: Given as `prior`. From theta, the log density of its prior.
     """
 
     logits: Callable[[Tree, Tree], Array] = static()
     init: Callable[[Array, Tree], Tree] = static()
+    log_density: Callable[[Tree], Array] | None = static(default=None)
 
-    def __post_init__(self) -> None:
-        if not (callable(self.logits) and callable(self.init)):
-            raise ValueError("CustomGate takes two functions: logits(theta, row) and init(key, inputs).")
+    def __init__(
+        self,
+        logits: Callable[[Tree, Tree], Array],
+        init: Callable[[Array, Tree], Tree],
+        *,
+        prior: Callable[[Tree], Array] | None = None,
+        log_density: Callable[[Tree], Array] | None = None,  # the field's own name, which `dataclasses.replace` passes
+    ) -> None:
+        if not (callable(logits) and callable(init) and (prior is None or callable(prior))):
+            raise ValueError("CustomGate takes functions: logits(theta, row), init(key, inputs) and prior(theta).")
+        self._set(logits=logits, init=init, log_density=prior or log_density, included=None, prior=None, fixed=None)
+
+    def _logits(self, params: Tree, row: Tree) -> Array:
+        return call_user("CustomGate's logits", self.logits, params, row)
 
     def _of_row(self, params: Tree, row: Tree) -> Array:
-        return self.normalize(self.logits(params, row).astype(jax.tree.leaves(params)[0].dtype))
+        return self.normalize(jnp.asarray(self._logits(params, row), float_type(params)))
+
+    def _theta(self, key: Array, inputs: Tree) -> Tree:
+        return as_value_tree(call_user("CustomGate's init", self.init, key, inputs), "What CustomGate's init returns")
 
     def log_weights(self, params: Tree, inputs: Tree) -> Array:
-        return jax.vmap(self._of_row, (None, -1), -1)(params, inputs)
+        logits = jax.vmap(self._logits, (None, -1), -1)(params, inputs)
+        return self.normalize(jnp.asarray(logits, float_type(params)))
 
     def sums(self, params: Tree, inputs: Tree, q: Array) -> Stats:
-        def scores(row: Tree) -> Array:
-            return flatten_blocks(jax.jacrev(self._of_row)(params, row), len(q)).T
-
-        weights = q.sum(0) * jnp.exp(self.log_weights(params, inputs))
-        pairs = jax.vmap(scores, -1, -1)(inputs).reshape(1, -1, q.size)
+        scores = jax.vmap(jax.jacrev(self._of_row), (None, -1), -1)(varying_like(params, q), inputs)
+        weights = q.sum(0, keepdims=True) * jnp.exp(self.log_weights(params, inputs))
+        pairs = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -2), scores)  # of a component and a row
         return score_sums(pairs, q.reshape(1, -1), weights.reshape(1, -1))
 
     def information(self, about: Tree, stats: Stats) -> Information:
-        return score_information(about, stats, stats["count"].sum()[None])
+        prior = None if self.log_density is None else self.log_prior
+        return score_information(about, stats, stats["count"].sum()[None], prior)
 
     def maximize(self, about: Tree, stats: Stats) -> Tree:
-        return self.information(about, stats).newton(about, usable_score(stats, stats["count"].sum()[None]))
+        return jax.tree.map(jnp.add, about, self.information(about, stats).step(about))
+
+    def log_prior(self, params: Tree) -> Any:
+        if self.log_density is None:
+            return 0.0
+        name = "CustomGate's prior"
+        return as_scalar(name, call_user(name, self.log_density, params), float_type(params))
 
     def width(self, inputs: Tree, m: int) -> int:
-        theta = jax.eval_shape(lambda inputs: self.init(jax.random.key(0), inputs), inputs)
+        theta = jax.eval_shape(lambda inputs: self._theta(jax.random.key(0), inputs), inputs)
         return m * (2 + sum(leaf.size for leaf in jax.tree.leaves(theta)))
 
     def observe(self, inputs: Tree, dtype: Any) -> Tree:
         return as_rows(inputs, dtype)
 
     def blank(self, inputs: Tree, m: int, dtype: Any, key: Array) -> Tree:
-        theta = cast(self.init(key, inputs), dtype)
-        shape = jnp.shape(jax.eval_shape(self.logits, theta, jax.tree.map(lambda leaf: leaf[0], inputs)))
-        if shape != (m,):
+        theta = cast(self._theta(key, inputs), dtype)
+        logits = jax.eval_shape(self._logits, theta, jax.tree.map(lambda leaf: leaf[0], inputs))
+        if (shape := getattr(logits, "shape", f"a {type(logits).__name__}")) != (m,):
             raise ValueError(f"CustomGate's logits must return shape ({m},) for one row, but returned {shape}.")
         return theta
 

@@ -12,7 +12,8 @@ from jaxem.core.chart import Chart, Informed, Patch
 from jaxem.core.data import Data
 from jaxem.core.family import Faults, Values, check_names
 from jaxem.core.gate import Gate
-from jaxem.core.latent import Units, mean_row
+from jaxem.core.latent import Units
+from jaxem.core.linear import Weighting, centred
 from jaxem.core.model import Statistics, Update
 from jaxem.core.pytree import Params, Tree, cast, float_type, static
 from jaxem.core.rows import Rows
@@ -153,10 +154,12 @@ class Mixture(MixturePasses):
         )
 
     def centred(self, rows: Rows) -> Self:
-        if self.gate is None or self.gate.exact:
-            return super().centred(rows)
+        if self.exact:
+            return self
         data = rows.data()
-        return super().centred(rows).replace(gate=self.gate.centred(mean_row(data.gate, data.weights, rows.axis_name)))
+        weighting = Weighting(data.weights, rows.axis_name)
+        gate = self.gate and self.gate.centred(data.gate, weighting)
+        return self.replace(family=centred(self.family, data.x, weighting), gate=gate)
 
     def chart_from(self, about: MixtureParams, stats: Statistics) -> Chart:
         patches, mixer = super().chart_from(about, stats).patches, self.mixer

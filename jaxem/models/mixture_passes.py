@@ -12,6 +12,7 @@ from jax.scipy.special import xlogy
 
 from jaxem.core.assign import Assign, arg_max, posterior_assignment, softmax
 from jaxem.core.gate import Gate
+from jaxem.core.iterative import Tilewise
 from jaxem.core.kernel import Kernel
 from jaxem.core.latent import Terms
 from jaxem.core.model import Statistics
@@ -19,6 +20,7 @@ from jaxem.core.pytree import Tree, epsilon
 from jaxem.core.rows import Rows
 from jaxem.core.rowwise import RowwiseModel
 from jaxem.core.sampling import draw
+from jaxem.core.scores import varying_like
 from jaxem.core.tiling import Tile
 from jaxem.models import labels
 from jaxem.models.interest import combine, misfit, remoteness
@@ -26,7 +28,7 @@ from jaxem.models.interest import combine, misfit, remoteness
 T = TypeVar("T")
 
 
-class MixturePasses(RowwiseModel):
+class MixturePasses(RowwiseModel, Tilewise):
     """The half of `Mixture` that reads the data. The background, if there is one, is the last component."""
 
     _: dataclasses.KW_ONLY
@@ -105,15 +107,31 @@ class MixturePasses(RowwiseModel):
         return self.mixer.sums(about.mixing, tile.gate, q) | {"count": q.sum(1)}
 
     def expected_log_joint(self, params: Tree, rows: Rows, at: Tree, assign: Assign = posterior_assignment) -> Array:
-        kernel, old = self.family.kernel(params.components), self.family.kernel(at.components)
-        joint, old_joint = self.joint(params, kernel), self.joint(at, old)
+        kernel, term = self.family.kernel(params.components), self._term(at, assign)
+        return rows.sum(lambda tile: term((params, kernel), tile))
 
-        def visit(tile: Tile) -> Array:
-            q = assign(old_joint(tile, old.view(tile.x)), tile)[0] if tile.q is None else _weighted_q(tile)
-            return jnp.sum(q * jnp.where(q > 0, joint(tile, kernel.view(tile.x)), 0))
+    def value_and_gradient(self, params: Tree, rows: Rows, at: Tree, **options: Any) -> tuple[Array, Tree]:
+        term = self._term(at, **options)
 
-        # Labels would only add a constant, which is infinite if a given q goes against them.
-        return (rows if rows.tiles.q is None else rows.replace(tiles=rows.tiles.replace(labels=None))).sum(visit)
+        def of_tile(params: Tree, tile: Tile) -> Array:
+            return term((params, self.family.kernel(params.components)), tile)
+
+        return rows.sum(lambda tile: jax.value_and_grad(of_tile)(varying_like(params, tile.weights), tile))
+
+    def _term(self, at: Tree, assign: Assign = posterior_assignment) -> Callable[[tuple[Tree, Kernel], Tile], Array]:
+        """From parameters with their kernel, a tile's part of `expected_log_joint`, or of the log-likelihood."""
+        old = None if at is None else self.family.kernel(at.components)
+
+        def term(model: tuple[Tree, Kernel], tile: Tile) -> Array:
+            # Labels would only add a constant, which is infinite if a given q goes against them.
+            tile = tile if tile.q is None else tile.replace(labels=None)
+            logits = self.joint(*model)(tile, model[1].view(tile.x))
+            if old is None:
+                return jnp.sum(tile.weights * softmax(logits)[1])
+            q = assign(self.joint(at, old)(tile, old.view(tile.x)), tile)[0] if tile.q is None else _weighted_q(tile)
+            return jnp.sum(q * jnp.where(q > 0, logits, 0))
+
+        return term
 
     def map_joint(self, params: Tree, rows: Rows, function: Callable[[Array], Tree], precise: bool = False) -> Tree:
         """`function` of each tile's (k, t) log p(x, z), for all rows.

@@ -96,10 +96,9 @@ class Unlike(Family):
         entries = zip(self.families, _with_axis(params), stats["parts"], strict=True)
         return [family.map_parts(function, part, sums) for family, part, sums in entries]
 
-    def centred(self, mean: Views, reach: Views) -> "Unlike":
-        return self.replace(
-            families=[f.centred(*x) for f, *x in zip(self.families, mean.parts, reach.parts, strict=True)]
-        )
+    def centred(self, x: Views, weighting: Views) -> "Unlike":
+        entries = zip(self.families, x.parts, weighting.parts, strict=True)
+        return self.replace(families=[family.centred(*rows) for family, *rows in entries])
 
     # Observations.
 

@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from jaxem.core.pytree import Node
 
-_MOST_STRETCH = 8
+_MOST_STRETCH = 8  # of a step that is sure to gain as it is
 
 
 class Secants(Node):
@@ -13,11 +13,11 @@ class Secants(Node):
 
     Attributes:
         steps: (m, p) changes of position, s.
-        turns: (m, p) the changes of the EM step that they brought.
+        turns: (m, p) the changes that they brought in the plain step, which is minus a preconditioned gradient.
         changes: (m, p) and those of the gradient, y.
         curvatures: (m,) s · y.
         inverse: (m, m) inverse of the matrix that holds s_i · y_j where i is no newer than j, and 0 elsewhere.
-        stretch: The factor on the EM step in directions that no step has explored.
+        stretch: The factor on the plain step in directions that no step has explored.
     """
 
     steps: Array
@@ -43,21 +43,25 @@ class Secants(Node):
         """With a new step in place of the oldest. `curvature` must be positive."""
         slot = self.count % len(self.steps)
         is_new = jnp.arange(len(self.steps)) == slot
-        inverse = jnp.where(is_new[:, None] | is_new, 0, self.inverse)
+        inverse = jnp.where(is_new[:, None] | is_new[None], 0, self.inverse)
         column = jnp.where(is_new, 1, -inverse @ (self.steps @ change)) / curvature
         return Secants(
             steps=self.steps.at[slot].set(step),
             turns=self.turns.at[slot].set(turn),
             changes=self.changes.at[slot].set(change),
             curvatures=jnp.where(is_new, curvature, self.curvatures),
-            inverse=lax.stop_gradient(jnp.where(is_new, column[:, None], inverse)),
-            stretch=lax.stop_gradient(jnp.clip(curvature / jnp.abs(change @ turn), 1, _MOST_STRETCH)),
+            inverse=lax.stop_gradient(jnp.where(is_new[None], column[:, None], inverse)),
+            stretch=lax.stop_gradient(jnp.clip(curvature / jnp.abs(change @ turn), 1e-12, 1e12)),
             count=self.count + 1,
         )
 
-    def direction(self, move: Array, gradient: Array) -> Array:
-        """The quasi-Newton step from a point with this EM step and this gradient."""
+    def direction(self, move: Array, gradient: Array, proposed: Array | bool = False) -> Array:
+        """The quasi-Newton step from a point with this plain step and this gradient.
+
+        The plain step is an M-step, except in the entries that are only `proposed`. Their scale may be far off.
+        """
+        stretch = jnp.where(proposed, self.stretch, jnp.clip(self.stretch, 1, _MOST_STRETCH))
         first = lax.stop_gradient(self.inverse @ (self.steps @ gradient))
-        rough = self.stretch * (move - first @ self.turns)
+        rough = stretch * (move - first @ self.turns)
         second = lax.stop_gradient((self.curvatures * first + self.changes @ rough) @ self.inverse)
         return rough - second @ self.steps
