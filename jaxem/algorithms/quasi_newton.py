@@ -10,28 +10,30 @@ from jax.flatten_util import ravel_pytree
 
 from jaxem.algorithms.base import Algorithm, State
 from jaxem.core.control import compiled, when
-from jaxem.core.descent import shortening
-from jaxem.core.iterative import is_iterative, propose
+from jaxem.core.iterative import is_iterative, propose, search
 from jaxem.core.model import Model, Update
 from jaxem.core.options import positive_integer
-from jaxem.core.pytree import Node, Tree, epsilon, select, static
+from jaxem.core.pytree import Node, Tree, epsilon, select, static, subtract
 from jaxem.core.secants import Secants
 
 _RETREAT = 0.3
 _MOST_PASSES = 3  # a trial, a shorter one, and the plain step
+
+# For models with parts that only propose their M-step.
 _MOST_ITERATIVE_PASSES = 8
-_FAR = 1.0  # nats in all; nearer the maximum a step ends with the first trial that is accepted
+_NEAR = 1.0  # nats in all; nearer the maximum than this, a step ends with the first trial that is accepted
+_MISFIT = 0.75  # a proposal of this squared length shows a fit so poor that the information is no guide
 
 
 class _Point(Node):
     """Flattened parameters, and what a pass found there.
 
     Attributes:
-        update: The M-step from here. Parts without a closed form stay as they are.
-        move: The EM step from here, with what those parts propose.
+        move: The EM step from here.
         gradient: Of F, to first order: minus `move`, in the model's metric.
-        length, exact_length: The squared length of `move`, and of its part that is an M-step.
-        proposed: Which entries of `move` are only a proposal.
+        length: The squared length of `move`.
+        proposed: Which entries of `move` are only a proposal; None if the M-step is exact.
+        sure: Whether `update` is an M-step, which cannot raise F.
     """
 
     position: Array
@@ -39,8 +41,8 @@ class _Point(Node):
     move: Array
     gradient: Array
     length: Array
-    exact_length: Array
     proposed: Any
+    sure: Array
 
 
 class _Memory(Node):
@@ -54,7 +56,8 @@ class _Memory(Node):
         radius: The longest step to be trusted.
         slowness: 1 / (1 − the slowest rate of EM lately met).
         retreated: Whether the last trial was rejected.
-        centred: The model with the bases of its regressions, found once; None if its M-step is exact.
+        returns: The next trial is `here` again, to search for an M-step in place of a proposal that failed.
+        centred: The model with the bases of its regressions, found once; None if the M-step is exact.
     """
 
     here: _Point
@@ -66,6 +69,7 @@ class _Memory(Node):
     radius: Array
     slowness: Array
     retreated: Array
+    returns: Array
     centred: Any
 
 
@@ -76,8 +80,8 @@ class QuasiNewton(Algorithm):
     a preconditioner at once, and units do not matter. A trial that raises F is shortened, then replaced by the
     plain step, so no step ends with F higher.
 
-    A part without a closed form, such as a `CustomFamily`, gets no M-step. Its gradient over its information takes
-    the place of the EM step, and far from the maximum a step takes up to eight passes.
+    For a part without a closed form, such as a `CustomFamily`, its gradient over its information takes the place of
+    the EM step. Only where that fails is an M-step searched for. Far from the maximum a step takes up to eight passes.
 
     Attributes:
         memory: How many past steps inform the curvature.
@@ -92,10 +96,10 @@ class QuasiNewton(Algorithm):
         state = State.before(model, params, rows)
         unknown = Update(state.params, state.energy, state.noise, state.shares, state.floored, jnp.array(False))
         zeros, one = jnp.zeros_like(ravel_pytree(state.params)[0]), jnp.ones_like(state.energy)
-        centred = model.centred(rows) if is_iterative(model) else None
-        here = _Point(zeros, unknown, zeros, zeros, state.energy, state.energy, None if centred is None else zeros > 0)
+        centred, no = model.centred(rows) if is_iterative(model) else None, jnp.array(False)
+        here = _Point(zeros, unknown, zeros, zeros, state.energy, None if centred is None else zeros > 0, ~no)
         secants = Secants.none(self.memory, zeros)
-        return state.replace(memory=_Memory(here, secants, zeros, one, one, one, one, one, jnp.array(False), centred))
+        return state.replace(memory=_Memory(here, secants, zeros, one, one, one, one, one, no, no, centred))
 
     @compiled()
     def step(self, model: Model, state: State, rows: Any) -> State:
@@ -109,13 +113,13 @@ class QuasiNewton(Algorithm):
             fresh = passes == 0
             # Probabilities that share what fixed ones leave lie on a curve, which a straight step leaves.
             params = model.constrain(unflatten(jnp.where(fresh, start, memory.trial)))
-            point, squared_length = _visit(model, memory.centred, params, rows, unit)
-            accepted = fresh | _is_acceptable(memory, point)
-            memory = lax.cond(
-                accepted, lambda: _aim(_move_to(memory, point), squared_length), lambda: _retreat(memory, point)
-            )
-            far = iterative & (point.length * memory.promise * rows.observations > _FAR)
-            return memory, select(fresh, point.update, opening), passes + 1, fresh | ~accepted | far
+            point, squared_length = _visit(model, params, rows, memory, unit)
+            accepted = _is_acceptable(memory, point)
+            memory = lax.cond(accepted, lambda: _aim(_move_to(memory, point), squared_length), lambda: _retreat(memory))
+            goes_on = fresh | ~accepted
+            if iterative:
+                goes_on |= carry[0].returns | (point.length * memory.promise * rows.observations > _NEAR)
+            return memory, select(fresh, point.update, opening), passes + 1, goes_on
 
         # One loop makes all the passes, so that the pass is compiled once.
         carry = (state.memory, state.memory.here.update, state.passes, jnp.array(True))
@@ -125,10 +129,12 @@ class QuasiNewton(Algorithm):
         here = memory.here
         fall = opening.energy - here.update.energy
         gain = jnp.minimum(here.length / unit, jnp.maximum(fall, 16 * opening.noise))
-        # A leap along a floor may end just under it, which an M-step never does. The M-step also reports a NaN.
-        settles = jnp.any(here.update.floored > 0) | jnp.isnan(here.length)
+        # A leap along a floor may end just under it, which an M-step never does.
+        settled = jnp.any(here.update.floored > 0)
+        if iterative:  # a proposal is not taken, but it reports a broken gradient by NaN
+            settled = (settled & ~here.proposed) | jnp.isnan(here.length)
         return state.replace(
-            params=select(settles, here.update.params, unflatten(here.position)),
+            params=unflatten(jnp.where(settled, ravel_pytree(here.update.params)[0], here.position)),
             energy=opening.energy,
             noise=opening.noise,
             remaining=jnp.maximum(gain * jnp.maximum(memory.promise, memory.slowness), fall - 2 * opening.noise),
@@ -140,53 +146,47 @@ class QuasiNewton(Algorithm):
         )
 
 
-def _visit(model: Model, centred: Any, params: Tree, rows: Any, unit: float) -> tuple[_Point, Callable[[Array], Array]]:
+def _visit(
+    model: Model, params: Tree, rows: Any, memory: _Memory, unit: float
+) -> tuple[_Point, Callable[[Array], Array]]:
     """One pass, and the function that gives the squared length of a flat step from there."""
     position, unflatten = ravel_pytree(params)
-    if centred is None:
-        update, ruler = model.update(params, rows), model.ruler(*lax.stop_gradient((params, rows)))
-        proposal, proposed = jnp.zeros_like(position), None
+    if (centred := memory.centred) is None:
+        update = plain = model.update(params, rows)
+        ruler, proposed, sure = model.ruler(*lax.stop_gradient((params, rows))), None, jnp.array(True)
     else:
         update, chart, _ = propose(centred, params, rows)
-        ruler = centred.ruler(*lax.stop_gradient((params, rows, chart)))
-        # Taken apart from the parameters, which would round away a proposal that is far too timid.
-        steps = chart.informed(params, lambda information, part: information.step(part))
-        update = update.replace(params=chart.merge(update.params, jax.tree.map(lambda p, s: p + 0 * s, params, steps)))
-        proposal = ravel_pytree(steps)[0]
+        held = lax.stop_gradient((centred, params, rows, update, chart))
+        ruler = centred.ruler(held[1], held[2], held[4])
         proposed = ravel_pytree(chart.informed(jax.tree.map(jnp.ones_like, params)))[0] > 0
+        sure = memory.returns | (ruler(chart.informed(subtract(update.params, params)), update.shares) > _MISFIT)
+        plain = update.replace(params=when(sure, lambda _: search(*held)[0], update.params))
 
     def squared_length(change: Array) -> Array:
         return unit * ruler(unflatten(change), lax.stop_gradient(update.shares))
 
-    exact = ravel_pytree(update.params)[0] - position
-    move = exact + proposal
+    move = ravel_pytree(update.params)[0] - position
     length, slope = lax.stop_gradient(jax.value_and_grad(squared_length)(lax.stop_gradient(move)))
-    exact_length = length if centred is None else lax.stop_gradient(exact @ slope / 2)
-    return _Point(position, update, move, -slope / 2, length, exact_length, proposed), squared_length
+    return _Point(position, plain, move, -slope / 2, length, proposed, sure), squared_length
 
 
 def _is_acceptable(memory: _Memory, point: _Point) -> Array:
-    """Whether F is no higher at `point`. A plain step that is all M-step always is."""
+    """Whether F is no higher at `point`. After an M-step it always is."""
     here = memory.here
     rise, noise = point.update.energy - here.update.energy, here.update.noise
     # Where rounding hides the change in F, the slopes at both ends of the step still show it.
     downhill = (point.position - here.position) @ (point.gradient + here.gradient) <= 0
     # Only an M-step may lead onto a floor: a leap could land under it.
     allowed = jnp.all(point.update.floored <= here.update.floored) & jnp.isfinite(point.length)
-    lower, plain = (rise < -noise) | ((rise <= noise) & downhill), memory.secants.count == 0
-    if here.proposed is None:
-        return plain | (allowed & lower)
-    # Once the proposal has all but gone, a rise is that of an M-step from under a floor, or rounding.
-    spent = memory.fraction * jnp.maximum(here.length, 1) < jnp.where(jnp.any(here.update.floored > 0), 1e-2, 1e-12)
-    return jnp.where(plain, (lower & jnp.isfinite(point.length)) | spent, allowed & lower)
+    plain = memory.secants.count == 0
+    lower = (rise < -noise) | ((rise <= noise) & downhill)
+    return memory.returns | (plain & here.sure) | ((allowed | plain) & lower)
 
 
 def _move_to(memory: _Memory, point: _Point) -> _Memory:
     """Accept the trial, and learn the curvature along it."""
     here, secants = memory.here, memory.secants
     step, turn, change = point.position - here.position, point.move - here.move, point.gradient - here.gradient
-    if here.proposed is not None:  # a step that rounding swallowed shows that a longer one is needed
-        step = jnp.where(here.proposed & (step == 0) & (memory.fraction == 1), here.move, step)
     expected, curvature = lax.stop_gradient((-memory.fraction * (step @ here.gradient), step @ change))
 
     # Powell's damping: curvature is taken as at least a fifth of what was expected, so on a plateau steps grow.
@@ -197,15 +197,16 @@ def _move_to(memory: _Memory, point: _Point) -> _Memory:
     curvature = jnp.maximum(curvature, least)
 
     # Long EM steps are far from linear in the gradient, and fast enough as they are.
-    telling = (here.exact_length < 1) & (point.exact_length < 1) & (expected > 1e-25)
-    # The length of a proposal says little about how far it can be trusted.
-    growth, longest = (2, 1) if here.proposed is None else (5, jnp.inf)
+    telling = (here.length < 1) & (point.length < 1) & (expected > 1e-25)
+    if point.proposed is not None:  # an M-step that was searched for is taken as it is
+        telling &= ~point.sure
     return memory.replace(
         here=point,
         secants=lax.cond(telling, lambda: secants.add(step, turn, change, curvature), secants.forgotten),
-        radius=jnp.minimum(jnp.maximum(memory.radius, growth * memory.reach), longest),
+        radius=jnp.minimum(jnp.maximum(memory.radius, 2 * memory.reach), 1),
         slowness=jnp.maximum(jnp.where(telling, memory.reach**2 / curvature, 1), 0.9 * memory.slowness),
         retreated=jnp.array(False),
+        returns=jnp.array(False),
     )
 
 
@@ -221,25 +222,23 @@ def _aim(memory: _Memory, squared_length: Callable[[Array], Array]) -> _Memory:
     return memory.replace(promise=jnp.where(promise > 1, promise, 1))
 
 
-def _retreat(memory: _Memory, rejected: _Point) -> _Memory:
-    """After a rejected trial, try a shorter one; after that the plain step, with ever less of its proposal."""
-    here, reach = memory.here, _RETREAT * memory.reach
-    trial, fraction = here.position + _RETREAT * (memory.trial - here.position), _RETREAT * memory.fraction
+def _retreat(memory: _Memory) -> _Memory:
+    """After a rejected trial, try a shorter one, then the plain step, and if that was only proposed, an M-step."""
+    here, reach = memory.here.position, _RETREAT * memory.reach
+    trial, fraction = here + _RETREAT * (memory.trial - here), _RETREAT * memory.fraction
     shorter = memory.replace(trial=trial, reach=reach, fraction=fraction, radius=reach, retreated=jnp.array(True))
-    if here.proposed is None:
+    if memory.here.proposed is None:
         return select(memory.retreated, _plain(memory), shorter)
-    plain, rise = memory.secants.count == 0, rejected.update.energy - here.update.energy
-    less = lax.stop_gradient(memory.fraction * shortening(rise, -memory.fraction * here.length))
-    return select(memory.retreated | plain, _plain(memory, jnp.where(plain, less, 1)), shorter)
+    failed, again = memory.secants.count == 0, memory.replace(trial=here, returns=jnp.array(True))
+    return select(failed, again, select(memory.retreated, _plain(memory), shorter))
 
 
-def _plain(memory: _Memory, fraction: Array | float = 1.0) -> _Memory:
-    """Make the next trial the plain EM step, with this part of its proposal, and learn the curvature anew."""
+def _plain(memory: _Memory) -> _Memory:
+    """Make the next trial the plain EM step, and learn the curvature anew."""
     here = memory.here
-    trial = ravel_pytree(here.update.params)[0]
     return memory.replace(
         secants=memory.secants.forgotten(),
-        trial=trial if here.proposed is None else trial + jnp.where(here.proposed, fraction * here.move, 0),
-        reach=fraction * jnp.sqrt(here.length),
-        fraction=jnp.full_like(memory.fraction, fraction),
+        trial=ravel_pytree(here.update.params)[0],
+        reach=jnp.sqrt(here.length),
+        fraction=jnp.ones_like(memory.fraction),
     )

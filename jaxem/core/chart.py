@@ -63,7 +63,7 @@ class Information(Node):
     exact = False
 
     @classmethod
-    def of(cls, total: Array, score: Array, count: Array, free: Any = True, damping: float = 0.0) -> "Information":
+    def of(cls, total: Array, score: Array, count: Array, free: Any = True, damping: Any = 0.0) -> "Information":
         """From the summed score (b, p), and information (b, p, p) or its diagonal. Only `free` entries move."""
         count = jnp.where(count > 0, count, 1)
         variance = (total if total.ndim == 2 else diagonal(total)) / count[:, None]
@@ -72,9 +72,11 @@ class Information(Node):
         whitening, colouring = jnp.where(moves, spread, 0), jnp.where(moves, 1 / spread, 0)
         if total.ndim == 3:
             p = total.shape[-1]
-            damping = max(damping, 8 * p * epsilon(total))
+            damping = jnp.maximum(damping, jnp.full((len(total), 1), 8 * p * epsilon(total), total.dtype))
             correlation = total / count[:, None, None] * colouring[:, None] * colouring[:, :, None]
-            lower, pivots = ldl(jnp.where(jnp.eye(p, dtype=bool)[None], 1 + damping, correlation), damping / 2)
+            lower, pivots = ldl(
+                jnp.where(jnp.eye(p, dtype=bool)[None], 1 + damping[..., None], correlation), damping / 2
+            )
             root = jnp.sqrt(jnp.maximum(pivots, damping))
             colouring = colouring[:, :, None] * invert_unit_lower(lower).mT / root[:, None]
             whitening = root[:, :, None] * lower.mT * whitening[:, None]

@@ -28,11 +28,6 @@ class Point(Node):
         return cls(x, jnp.full((), jnp.nan, x.dtype), jnp.zeros_like(x))
 
 
-def shortening(rise: Array, slope: Array) -> Array:
-    """The part of a rejected step to try next: to the bottom of the parabola with this opening slope, within limits."""
-    return jnp.clip(jnp.nan_to_num(-0.5 * slope / (rise - slope)), 0.1, 0.5)
-
-
 def line_search(objective: Slope, start: Point, direction: Array, noise: Array, allowed: Array | float = 0.0) -> Point:
     """The first point that is no higher, going back from `start.x + direction`; `start` if there is none.
 
@@ -49,7 +44,8 @@ def line_search(objective: Slope, start: Point, direction: Array, noise: Array, 
         rise = trial.value - start.value - length * allowed
         lower = jnp.where(jnp.abs(rise) <= noise, slope + trial.gradient @ direction <= allowed, rise < 0)
         accepted = jnp.isnan(start.value) | (lower & jnp.isfinite(trial.value))
-        shorter = length * jnp.where(tries < 3, shortening(rise, length * slope), 0.1)
+        parabola = jnp.nan_to_num(-0.5 * length * slope / (rise - length * slope))
+        shorter = length * jnp.clip(parabola, 0.1, jnp.where(tries < 3, 0.5, 0.1))
         goes_on = ~accepted & (slope < 0) & (tries < _MOST_TRIES)
         return select(accepted, trial, start), jnp.where(goes_on, shorter, 0), tries + 1
 

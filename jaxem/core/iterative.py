@@ -85,12 +85,13 @@ def _check(
     parts = model.family.map_parts(lambda family, part, _: family.is_safe(part), change.components, stats.components)
     safe = jnp.array([chart.patches.mixing.exact, *jax.tree.leaves(parts)]).all()
     fell = 0.5 * chart.informed_length(change) / rows.total > update.noise
-    return when(~safe, lambda _: _search(model, params, rows, update, chart, options), (update.params, fell))
+    return when(~safe, lambda _: search(model, params, rows, update, chart, **options), (update.params, fell))
 
 
-def _search(
-    model: "ComponentModel", params: Tree, rows: Rows, update: Update, chart: Chart, options: dict[str, Any]
+def search(
+    model: "ComponentModel", params: Tree, rows: Rows, update: Update, chart: Chart, **options: Any
 ) -> tuple[Tree, Array]:
+    """The exact parts of a proposed update, with the others from a few steps of L-BFGS; and whether F fell notably."""
     start, unravel = ravel_pytree(chart.merge(update.params, params))
 
     def energy(x: Array) -> tuple[Array, Array]:

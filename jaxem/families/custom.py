@@ -15,6 +15,9 @@ from jaxem.core.pytree import Tree, cast, epsilon, float_type, static
 from jaxem.core.scores import score_information, score_sums, varying_like
 from jaxem.core.values import Constant, as_rows, as_scalar, as_value_tree, call_user
 
+_View = tuple[Tree, Array, Callable[[Array], Tree]]
+"""A tile, its (k, t) log densities, and the function from their weights to the gradient."""
+
 
 @jax.custom_jvp
 def _with_derivatives(value: Array, twin: Array) -> Array:
@@ -35,25 +38,34 @@ class CustomKernel(Kernel):
         name = "CustomFamily's log_prob"
         return as_scalar(name, call_user(name, self.function, theta, row), float_type(theta))
 
-    def log_prob(self, x: Tree) -> Array:
-        of_tile = jax.vmap(self._of_row, (None, -1))
+    def _of_tile(self, params: Tree, x: Tree) -> Array:
+        return jax.vmap(jax.vmap(self._of_row, (None, -1)), (0, None))(params, x)
 
-        def one(theta: Tree) -> Array:
+    def view(self, x: Tree) -> _View:
+        """One evaluation serves the E-step and the gradient."""
+        params = varying_like(self.params, jax.tree.leaves(x)[0])
+        return x, *jax.vjp(lambda params: self._of_tile(params, x), params)
+
+    def log_prob(self, view: _View) -> Array:
+        x, seen = view[0], lax.stop_gradient(view[1])
+
+        def twin(theta: Tree, finite: Array) -> Array:
             # A row of density 0 would turn the whole gradient into NaN, even with weight 0. Another stands in.
-            seen = lax.stop_gradient(of_tile(theta, x))
-            finite = jnp.isfinite(seen)
             donor = jnp.argmax(finite)
-            rows = jax.tree.map(
-                lambda leaf: jnp.where(jnp.broadcast_to(finite, leaf.shape), leaf, leaf[..., donor, None]), x
-            )
+            rows = jax.tree.map(lambda c: jnp.where(jnp.broadcast_to(finite, c.shape), c, c[..., donor, None]), x)
             theta = jax.tree.map(lambda leaf: jnp.where(finite.any(), leaf, lax.stop_gradient(leaf)), theta)
-            return _with_derivatives(seen, jnp.where(finite, of_tile(theta, rows), 0))
+            return jnp.where(finite, jax.vmap(self._of_row, (None, -1))(theta, rows), 0)
 
-        return jax.vmap(one)(self.params)
+        return _with_derivatives(seen, jax.vmap(twin)(self.params, jnp.isfinite(seen)))
 
-    def sums(self, x: Tree, q: Array) -> Stats:
-        of_tile = jax.vmap(jax.grad(self._of_row), (None, -1), -1)
-        return score_sums(jax.vmap(of_tile, (0, None))(varying_like(self.params, q), x), q, q) | {"count": q.sum(1)}
+    def sums(self, view: _View, q: Array) -> Stats:
+        (x, _, pull_back), params = view, varying_like(lax.stop_gradient(self.params), q)
+
+        def scores_of(part: tuple[Tree, Array]) -> tuple[Tree, Array, Array]:
+            of_rows = jax.vmap(jax.grad(self._of_row), (None, -1), -1)
+            return jax.vmap(of_rows, (0, None))(params, part[0]), part[1], part[1]
+
+        return score_sums(pull_back(q)[0], q.sum(1), (x, q), scores_of) | {"count": q.sum(1)}
 
     def noise(self) -> float:
         return 2 * epsilon(float_type(self.params))

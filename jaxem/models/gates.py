@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxem.core.chart import Information, Informed
 from jaxem.core.family import Faults, as_matrix, check_names
@@ -186,10 +186,16 @@ class CustomGate(Gate, Informed):
         return self.normalize(jnp.asarray(logits, float_type(params)))
 
     def sums(self, params: Tree, inputs: Tree, q: Array) -> Stats:
-        scores = jax.vmap(jax.jacrev(self._of_row), (None, -1), -1)(varying_like(params, q), inputs)
-        weights = q.sum(0, keepdims=True) * jnp.exp(self.log_weights(params, inputs))
-        pairs = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -2), scores)  # of a component and a row
-        return score_sums(pairs, q.reshape(1, -1), weights.reshape(1, -1))
+        params = varying_like(params, q)
+        log_weights, pull_back = jax.vjp(lambda params: self.log_weights(params, inputs), params)
+
+        def scores_of(part: tuple[Tree, Array, Array]) -> tuple[Tree, Array, Array]:
+            """For each pair of a component and a row. The squares are weighted by the gate, as in Fisher's scoring."""
+            scores = jax.vmap(jax.jacrev(self._of_row), (None, -1), -1)(lax.stop_gradient(params), part[0])
+            pairs = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -2), scores)
+            return pairs, part[1].reshape(1, -1), (part[1].sum(0, keepdims=True) * jnp.exp(part[2])).reshape(1, -1)
+
+        return score_sums(pull_back(q)[0], q.sum()[None], (inputs, q, log_weights), scores_of)
 
     def information(self, about: Tree, stats: Stats) -> Information:
         prior = None if self.log_density is None else self.log_prior
