@@ -9,13 +9,20 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxem.algorithms.base import Algorithm, State
-from jaxem.algorithms.secants import Secants
 from jaxem.core.control import compiled, when
+from jaxem.core.iterative import is_iterative, propose, search
 from jaxem.core.model import Model, Update
 from jaxem.core.options import positive_integer
-from jaxem.core.pytree import Node, Tree, epsilon, select, static
+from jaxem.core.pytree import Node, Tree, epsilon, select, static, subtract
+from jaxem.core.secants import Secants
 
 _RETREAT = 0.3
+_MOST_PASSES = 3  # a trial, a shorter one, and the plain step
+
+# For models with parts that only propose their M-step.
+_MOST_ITERATIVE_PASSES = 8
+_NEAR = 1.0  # nats in all; nearer the maximum than this, a step ends with the first trial that is accepted
+_MISFIT = 0.75  # a proposal of this squared length shows a fit so poor that the information is no guide
 
 
 class _Point(Node):
@@ -25,6 +32,8 @@ class _Point(Node):
         move: The EM step from here.
         gradient: Of F, to first order: minus `move`, in the model's metric.
         length: The squared length of `move`.
+        proposed: Which entries of `move` are only a proposal; None if the M-step is exact.
+        sure: Whether `update` is an M-step, which cannot raise F.
     """
 
     position: Array
@@ -32,6 +41,8 @@ class _Point(Node):
     move: Array
     gradient: Array
     length: Array
+    proposed: Any
+    sure: Array
 
 
 class _Memory(Node):
@@ -45,6 +56,8 @@ class _Memory(Node):
         radius: The longest step to be trusted.
         slowness: 1 / (1 − the slowest rate of EM lately met).
         retreated: Whether the last trial was rejected.
+        returns: The next trial is `here` again, to search for an M-step in place of a proposal that failed.
+        centred: The model with the bases of its regressions, found once; None if the M-step is exact.
     """
 
     here: _Point
@@ -56,6 +69,8 @@ class _Memory(Node):
     radius: Array
     slowness: Array
     retreated: Array
+    returns: Array
+    centred: Any
 
 
 class QuasiNewton(Algorithm):
@@ -64,6 +79,9 @@ class QuasiNewton(Algorithm):
     An EM step is minus the gradient of F in the metric of the complete data, so a pass yields F, the gradient and
     a preconditioner at once, and units do not matter. A trial that raises F is shortened, then replaced by the
     plain step, so no step ends with F higher.
+
+    For a part without a closed form, such as a `CustomFamily`, its gradient over its information takes the place of
+    the EM step. Only where that fails is an M-step searched for. Far from the maximum a step takes up to eight passes.
 
     Attributes:
         memory: How many past steps inform the curvature.
@@ -74,48 +92,49 @@ class QuasiNewton(Algorithm):
     def __post_init__(self) -> None:
         self._set(memory=positive_integer(self.memory, "memory"))
 
-    def init(self, model: Model, params: Tree, rows: Any, *, key: Array | None = None) -> State:
+    def init(self, model: Any, params: Tree, rows: Any, *, key: Array | None = None) -> State:
         state = State.before(model, params, rows)
         unknown = Update(state.params, state.energy, state.noise, state.shares, state.floored, jnp.array(False))
         zeros, one = jnp.zeros_like(ravel_pytree(state.params)[0]), jnp.ones_like(state.energy)
-        here = _Point(zeros, unknown, zeros, zeros, state.energy)
+        centred, no = model.centred(rows) if is_iterative(model) else None, jnp.array(False)
+        here = _Point(zeros, unknown, zeros, zeros, state.energy, None if centred is None else zeros > 0, ~no)
         secants = Secants.none(self.memory, zeros)
-        return state.replace(memory=_Memory(here, secants, zeros, one, one, one, one, one, jnp.array(False)))
+        return state.replace(memory=_Memory(here, secants, zeros, one, one, one, one, one, no, no, centred))
 
     @compiled()
     def step(self, model: Model, state: State, rows: Any) -> State:
         start, unflatten = ravel_pytree(state.params)
         # A model without components measures relative changes over ε. Here a length of 1 must be a long step.
         unit = 1 if model.num_components else epsilon(start)
+        iterative = is_iterative(model)
 
         def attempt(carry: tuple[_Memory, Update, Array, Array]) -> tuple[_Memory, Update, Array, Array]:
             memory, opening, passes, _ = carry
             fresh = passes == 0
             # Probabilities that share what fixed ones leave lie on a curve, which a straight step leaves.
             params = model.constrain(unflatten(jnp.where(fresh, start, memory.trial)))
-            position, update = ravel_pytree(params)[0], model.update(params, rows)
-            ruler = model.ruler(*lax.stop_gradient((params, rows)))
-
-            def squared_length(change: Array) -> Array:
-                return unit * ruler(unflatten(change), lax.stop_gradient(update.shares))
-
-            move = ravel_pytree(update.params)[0] - position
-            length, slope = lax.stop_gradient(jax.value_and_grad(squared_length)(lax.stop_gradient(move)))
-            point = _Point(position, update, move, -slope / 2, length)
+            point, squared_length = _visit(model, params, rows, memory, unit)
             accepted = _is_acceptable(memory, point)
             memory = lax.cond(accepted, lambda: _aim(_move_to(memory, point), squared_length), lambda: _retreat(memory))
-            return memory, select(fresh, update, opening), passes + 1, fresh | ~accepted
+            goes_on = fresh | ~accepted
+            if iterative:
+                goes_on |= carry[0].returns | (point.length * memory.promise * rows.observations > _NEAR)
+            return memory, select(fresh, point.update, opening), passes + 1, goes_on
 
         # One loop makes all the passes, so that the pass is compiled once.
         carry = (state.memory, state.memory.here.update, state.passes, jnp.array(True))
-        memory, opening, passes, _ = lax.fori_loop(0, 3, lambda _, carry: when(carry[-1], attempt, carry), carry)
+        most = _MOST_ITERATIVE_PASSES if iterative else _MOST_PASSES
+        memory, opening, passes, _ = lax.fori_loop(0, most, lambda _, carry: when(carry[-1], attempt, carry), carry)
 
         here = memory.here
         fall = opening.energy - here.update.energy
         gain = jnp.minimum(here.length / unit, jnp.maximum(fall, 16 * opening.noise))
+        # A leap along a floor may end just under it, which an M-step never does.
+        settled = jnp.any(here.update.floored > 0)
+        if iterative:  # a proposal is not taken, but it reports a broken gradient by NaN
+            settled = (settled & ~here.proposed) | jnp.isnan(here.length)
         return state.replace(
-            # A leap along a floor may end just under it, which an M-step never does.
-            params=select(jnp.any(here.update.floored > 0), here.update.params, unflatten(here.position)),
+            params=unflatten(jnp.where(settled, ravel_pytree(here.update.params)[0], here.position)),
             energy=opening.energy,
             noise=opening.noise,
             remaining=jnp.maximum(gain * jnp.maximum(memory.promise, memory.slowness), fall - 2 * opening.noise),
@@ -127,15 +146,41 @@ class QuasiNewton(Algorithm):
         )
 
 
+def _visit(
+    model: Model, params: Tree, rows: Any, memory: _Memory, unit: float
+) -> tuple[_Point, Callable[[Array], Array]]:
+    """One pass, and the function that gives the squared length of a flat step from there."""
+    position, unflatten = ravel_pytree(params)
+    if (centred := memory.centred) is None:
+        update = plain = model.update(params, rows)
+        ruler, proposed, sure = model.ruler(*lax.stop_gradient((params, rows))), None, jnp.array(True)
+    else:
+        update, chart, _ = propose(centred, params, rows)
+        held = lax.stop_gradient((centred, params, rows, update, chart))
+        ruler = centred.ruler(held[1], held[2], held[4])
+        proposed = ravel_pytree(chart.informed(jax.tree.map(jnp.ones_like, params)))[0] > 0
+        sure = memory.returns | (ruler(chart.informed(subtract(update.params, params)), update.shares) > _MISFIT)
+        plain = update.replace(params=when(sure, lambda _: search(*held)[0], update.params))
+
+    def squared_length(change: Array) -> Array:
+        return unit * ruler(unflatten(change), lax.stop_gradient(update.shares))
+
+    move = ravel_pytree(update.params)[0] - position
+    length, slope = lax.stop_gradient(jax.value_and_grad(squared_length)(lax.stop_gradient(move)))
+    return _Point(position, plain, move, -slope / 2, length, proposed, sure), squared_length
+
+
 def _is_acceptable(memory: _Memory, point: _Point) -> Array:
-    """Whether F is no higher at `point`. A plain step always is."""
+    """Whether F is no higher at `point`. After an M-step it always is."""
     here = memory.here
     rise, noise = point.update.energy - here.update.energy, here.update.noise
     # Where rounding hides the change in F, the slopes at both ends of the step still show it.
     downhill = (point.position - here.position) @ (point.gradient + here.gradient) <= 0
     # Only an M-step may lead onto a floor: a leap could land under it.
     allowed = jnp.all(point.update.floored <= here.update.floored) & jnp.isfinite(point.length)
-    return (memory.secants.count == 0) | (allowed & ((rise < -noise) | ((rise <= noise) & downhill)))
+    plain = memory.secants.count == 0
+    lower = (rise < -noise) | ((rise <= noise) & downhill)
+    return memory.returns | (plain & here.sure) | ((allowed | plain) & lower)
 
 
 def _move_to(memory: _Memory, point: _Point) -> _Memory:
@@ -153,19 +198,22 @@ def _move_to(memory: _Memory, point: _Point) -> _Memory:
 
     # Long EM steps are far from linear in the gradient, and fast enough as they are.
     telling = (here.length < 1) & (point.length < 1) & (expected > 1e-25)
+    if point.proposed is not None:  # an M-step that was searched for is taken as it is
+        telling &= ~point.sure
     return memory.replace(
         here=point,
         secants=lax.cond(telling, lambda: secants.add(step, turn, change, curvature), secants.forgotten),
         radius=jnp.minimum(jnp.maximum(memory.radius, 2 * memory.reach), 1),
         slowness=jnp.maximum(jnp.where(telling, memory.reach**2 / curvature, 1), 0.9 * memory.slowness),
         retreated=jnp.array(False),
+        returns=jnp.array(False),
     )
 
 
 def _aim(memory: _Memory, squared_length: Callable[[Array], Array]) -> _Memory:
     """Choose the next trial: the quasi-Newton step, cut to the radius."""
     here = memory.here
-    step = memory.secants.direction(here.move, here.gradient)
+    step = memory.secants.direction(here.move, here.gradient, False if here.proposed is None else here.proposed)
     whole = lax.stop_gradient(jnp.sqrt(squared_length(lax.stop_gradient(step))))
     fraction = jnp.where(whole > memory.radius, memory.radius / whole, 1)
     promise = lax.stop_gradient(-(here.gradient @ step) / here.length)
@@ -175,11 +223,14 @@ def _aim(memory: _Memory, squared_length: Callable[[Array], Array]) -> _Memory:
 
 
 def _retreat(memory: _Memory) -> _Memory:
-    """After a rejected trial, try a shorter one, and after that the plain step."""
+    """After a rejected trial, try a shorter one, then the plain step, and if that was only proposed, an M-step."""
     here, reach = memory.here.position, _RETREAT * memory.reach
     trial, fraction = here + _RETREAT * (memory.trial - here), _RETREAT * memory.fraction
     shorter = memory.replace(trial=trial, reach=reach, fraction=fraction, radius=reach, retreated=jnp.array(True))
-    return select(memory.retreated, _plain(memory), shorter)
+    if memory.here.proposed is None:
+        return select(memory.retreated, _plain(memory), shorter)
+    failed, again = memory.secants.count == 0, memory.replace(trial=here, returns=jnp.array(True))
+    return select(failed, again, select(memory.retreated, _plain(memory), shorter))
 
 
 def _plain(memory: _Memory) -> _Memory:
