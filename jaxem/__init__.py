@@ -48,7 +48,7 @@ from jaxem.families.student_t import StudentT
 from jaxem.families.uniform import Uniform
 from jaxem.families.von_mises_fisher import VonMisesFisher
 from jaxem.fitting.fit import fit, init
-from jaxem.fitting.result import FitWarning, Result, Status
+from jaxem.fitting.result import FitWarning, Flaw, Result, Status
 from jaxem.fitting.stream import fit_stream
 from jaxem.frames import encode, family_for
 from jaxem.models.custom import CustomModel
@@ -98,6 +98,7 @@ __all__ = [
     "FactorAnalyzer",
     "Family",
     "FitWarning",
+    "Flaw",
     "Gamma",
     "Gaussian",
     "Gradient",

@@ -29,13 +29,13 @@ def e_step(model: Model, params: Tree, data: Any, *, key: Array | None = None) -
     """
     if require_model(model, "e_step").draws:
         return call(_drawn_posterior, model, params, data, as_key(key, "This model's e_step"))
-    return call(_posterior, model, params, data, local=True, use=Use.EACH)
+    return call(_posterior, model, params, data, local=True, use=Use.EACH, pads=True)
 
 
 def m_step(model: Model, params: Tree, data: Any, q: Tree) -> Tree:
     """The parameters that minimise the free energy for this q. An empty component keeps those in `params`."""
     if require_model(model, "m_step").num_components:
-        return call_with_q(_m_step, model, params, data, q)
+        return call_with_q(_m_step, model, params, data, q, pads=True)
     return call(_maximize_given, model, params, data, q, local=True)
 
 
@@ -46,7 +46,7 @@ def free_energy(model: Model, params: Tree, data: Any, q: Tree) -> Array:
     (Neal and Hinton, 1998). The data of a `CustomModel` count as one row, so it gives its `free_energy` as it is.
     """
     if require_model(model, "free_energy").num_components:
-        return call_with_q(_free_energy, model, params, data, q)
+        return call_with_q(_free_energy, model, params, data, q, pads=True)
     return call(_own_free_energy, model, params, data, q)
 
 
@@ -57,7 +57,7 @@ def free_energy_terms(model: ComponentModel, params: Tree, data: Any, q: Tree) -
 
 def kl_gap(model: ComponentModel, params: Tree, data: Any, q: Tree) -> Array:
     """The weighted mean of KL(q ‖ posterior): how far F lies above the objective."""
-    return call_with_q(_kl_gap, require_components(model, "kl_gap"), params, data, q)
+    return call_with_q(_kl_gap, require_components(model, "kl_gap"), params, data, q, pads=True)
 
 
 def statistics(model: Model, params: Tree, data: Any, *, about: Tree = None) -> Statistics:
@@ -78,12 +78,12 @@ def maximize(model: Model, about: Tree, stats: Statistics) -> Tree:
 
 def log_prob(model: Model, params: Tree, data: Any) -> Array:
     """(n,) log-likelihood of each row, unweighted."""
-    return call(_log_prob, require_rows(model, "log_prob"), params, data, local=True, use=Use.EACH)
+    return call(_log_prob, require_rows(model, "log_prob"), params, data, local=True, use=Use.EACH, pads=True)
 
 
 def predict(model: ComponentModel, params: Tree, data: Any) -> Array:
     """(n,) the most probable component of each row."""
-    return call(_predict, require_components(model, "predict"), params, data, local=True, use=Use.EACH)
+    return call(_predict, require_components(model, "predict"), params, data, local=True, use=Use.EACH, pads=True)
 
 
 def sample(model: ComponentModel, params: Tree, n: int, *, key: Array, given: Any = None) -> tuple[Tree, Array]:
@@ -157,10 +157,10 @@ def check_params(model: Model, params: Tree) -> None:
         raise ValueError(wrong)
 
 
-def call_with_q(function: Callable[..., T], model: Model, params: Tree, data: Any, q: Tree, *args: Any) -> T:
+def call_with_q(function: Callable[..., T], model: Model, params: Tree, data: Any, q: Tree, *args: Any, pads: bool = False) -> T:
     """`call`, on rows that hold q. A bad q raises `ValueError` if it is concrete, and gives NaN if not."""
     q = as_arrays(q, "q")
-    result, sound = call(_holding_q(function), model, params, data, q, *args, local=True)
+    result, sound = call(_holding_q(function), model, params, data, q, *args, local=True, pads=pads)
     if is_false(sound):
         row = call(_first_bad_row, model, params, data, q)
         raise ValueError(f"q must hold probabilities, but its row {row} is negative, infinite or NaN.")

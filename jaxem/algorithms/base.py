@@ -82,6 +82,9 @@ class Algorithm(Node, abc.ABC):
     draws: ClassVar[bool] = False
     """Whether `init` needs a key."""
 
+    whole_passes: ClassVar[bool] = False
+    """Whether it reads the rows only through the model's passes, so that padding them changes nothing."""
+
     streams: ClassVar[bool] = True
     """Whether it reaches the data only through the model's passes, so that `fit_stream` can run it."""
 

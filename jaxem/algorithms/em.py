@@ -11,6 +11,8 @@ from jaxem.core.model import Model
 class EM(Algorithm):
     """A full E-step and a full M-step, in one pass over the data."""
 
+    whole_passes = True
+
     @compiled()
     def step(self, model: Model, state: State, rows: Any) -> State:
         return after_em_steps(model, state, model.update(state.params, rows), rows)

@@ -24,6 +24,7 @@ class Hard(Algorithm):
     """
 
     tight = False
+    whole_passes = True
 
     def init(self, model: Model, params: Tree, rows: Any, *, key: Array | None = None) -> State:
         require_rowwise(self, model)

@@ -89,6 +89,8 @@ class QuasiNewton(Algorithm):
 
     memory: int = static(default=12)
 
+    whole_passes = True
+
     def __post_init__(self) -> None:
         self._set(memory=positive_integer(self.memory, "memory"))
 

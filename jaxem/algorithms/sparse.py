@@ -81,7 +81,7 @@ class Sparse(Algorithm):
         start, order, m = state.params, state.memory.order, min(2 * self.top, model.k)
         data = jax.tree.map(lambda leaf: leaf[order], rows.data())
         most = min(GROUPS * max(rows.size // (2 * model.k), 32), tile_size(model.width(data)))
-        tiled = model.prepare(data, rows.dtype, rows.axis_name, most).replace(few=rows.few)
+        tiled = model.prepare(data, rows.dtype, rows.axis_name, most).part_of(rows)
         lists = full_pass(model, start, tiled, m)
 
         def refine(run: _Refinement) -> _Refinement:

@@ -34,6 +34,7 @@ class Squarem(Algorithm):
     """
 
     max_steps = 3000
+    whole_passes = True
 
     def init(self, model: Model, params: Tree, rows: Any, *, key: Array | None = None) -> State:
         state = State.before(model, params, rows)

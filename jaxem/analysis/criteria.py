@@ -67,19 +67,13 @@ def _criterion(function: Callable[..., Array], name: str, model: Model, params: 
     if not require_model(model, name).has_likelihood:
         raise ValueError(f"{name} needs a likelihood. Give the model a log_likelihood or a free_energy.")
     require_frequencies(data, name)
-    return call(function, model, params, data)
+    return call(function, model, params, data, pads=True)
 
 
 def score(model: ComponentModel, params: Tree, rows: Rows) -> Scores:
-    """All the ingredients. A pass whose result is not used compiles to nothing."""
-    count = jnp.asarray(model.num_params(params), rows.dtype)
-    return complete_score(model, params, rows, model.log_likelihood(params, rows), count)
-
-
-def complete_score(model: ComponentModel, params: Tree, rows: Rows, log_likelihood: Array, count: Any) -> Scores:
-    """`score`, for a log-likelihood and a number of parameters that are known."""
-    n = model.num_observations(rows)
-    return Scores(log_likelihood, count, n, jnp.log(n), _doubt(model, params, rows))
+    """All the ingredients but the log-likelihood, which a fit already knows."""
+    count, n = jnp.asarray(model.num_params(params), rows.dtype), model.num_observations(rows)
+    return Scores(None, count, n, jnp.log(n), _doubt(model, params, rows))
 
 
 def _doubt(model: Any, params: Tree, rows: Rows) -> Array:
@@ -111,4 +105,4 @@ def _bic(model: Model, params: Tree, rows: Any) -> Array:
 
 
 def _icl(model: ComponentModel, params: Tree, rows: Rows) -> Array:
-    return _if_counted(model, rows, score(model, params, rows).icl)
+    return _if_counted(model, rows, score(model, params, rows).replace(log_likelihood=model.log_likelihood(params, rows)).icl)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -14,14 +13,19 @@ from jaxem.analysis.candidates import Fitted, fit_all
 from jaxem.analysis.criteria import CRITERIA
 from jaxem.analysis.table import Table, describe
 from jaxem.core.control import is_concrete
-from jaxem.core.entry import as_key, matched
+from jaxem.core.entry import as_key
 from jaxem.core.latent import ComponentModel
-from jaxem.core.names import names_in, with_names
 from jaxem.core.options import one_of
-from jaxem.fitting.result import Result, Status, warn_of_trouble
+from jaxem.fitting.result import Flaw, Result, Status, warn_of_trouble
 from jaxem.steps import require_components
 
-_FLAWS = ("", "a component holds a handful of rows", "a component is empty or a spike", "the fit failed")
+_FLAWS = {
+    Flaw.SOUND: "",
+    Flaw.HANDFUL: "a component holds a handful of rows",
+    Flaw.SPIKE: "a component is empty or a spike",
+    Flaw.FAILED: "the fit failed",
+    Flaw.ROUNDED: "the floats are too coarse for a component",
+}
 _SHOWN = 10
 
 
@@ -98,20 +102,15 @@ def select(
     if not is_concrete((models, data, key, options)):
         raise ValueError("select returns a model, which is not an array. Call it outside jit, vmap and grad.")
 
-    outcomes = fit_all(models, data, key, options, criterion, progress)
+    outcomes = fit_all(models, data, key, fit_options, criterion, progress)
     if all(isinstance(outcome, ValueError) for outcome in outcomes):
         raise outcomes[0]  # type: ignore[misc]
     table = Table(map(_row, models, outcomes))
     order = np.lexsort([[row[name] for row in table] for name in ("num_params", criterion, "flaw")])
     for rank, index in enumerate(order, 1):
         table[index]["rank"] = rank
-    results = jax.device_put([outcome.result if isinstance(outcome, Fitted) else None for outcome in outcomes])
-    for index, model in enumerate(models):
-        if results[index] is not None:
-            matched(model, data, names := names_in(None))
-            results[index] = with_names(results[index], names)
-    best = next(int(index) for index in order if results[index] is not None)
-    warn_of_trouble(results[best], fixed_length=fit_options.get("tol") == 0)
+    results = [outcome.result if isinstance(outcome, Fitted) else None for outcome in outcomes]
+    warn_of_trouble(models[best], results[best], fixed_length=fit_options.get("tol") == 0)
     return Selection(models, results, table, criterion, best)
 
 
@@ -119,11 +118,11 @@ def _row(model: ComponentModel, outcome: Fitted | ValueError) -> dict[str, Any]:
     row = {"model": describe(model), "k": model.k, "log_likelihood": math.nan, "num_params": 0}
     row |= dict.fromkeys(CRITERIA, math.nan)
     if isinstance(outcome, ValueError):
-        return row | {"status": Status.INVALID_DATA.name, "flaw": 3, "rank": 0, "note": str(outcome)}
+        return row | {"status": Status.INVALID_DATA.name, "flaw": Flaw.FAILED, "rank": 0, "note": str(outcome)}
     result, scores = outcome.result, outcome.scores
-    flaw = int(result.flaw)
+    flaw = Flaw(int(result.flaw))
     row |= {name: float(getattr(scores, name)) for name in ("log_likelihood", *CRITERIA)}
     row |= {"num_params": int(scores.num_params), "status": Status(int(result.status)).name, "flaw": flaw, "rank": 0}
-    if result.status == Status.DROPPED:
+    if int(result.status) == Status.DROPPED:
         return row | {"note": "left unfinished, since it cannot win"}
-    return row | {"note": _FLAWS[flaw] or ("a component rests on a floor" if result.collapsed.any() else "")}
+    return row | {"note": _FLAWS[flaw] or ("a component rests on a floor" if np.any(np.asarray(result.collapsed)) else "")}

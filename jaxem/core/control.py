@@ -1,4 +1,4 @@
-"""Compilation, and branches that stay branches under `vmap`."""
+"""Compilation; control flow for plain calls and traced ones alike; and branches that stay branches under `vmap`."""
 
 import functools
 from collections.abc import Callable
@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxem.core.pytree import select
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-
-# For tiny data: XLA's older code generator, which left with JAX 0.10, takes 40% less time and makes slower code.
-QUICK_CODE = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 
 _MAPS = Path("/proc/self/maps")
 _most_maps = 45_000
@@ -37,11 +36,8 @@ def _make_room() -> None:
         _most_maps = max(_most_maps, _count_maps() + 5000)  # the rest are not ours, so do not clear at every call
 
 
-def compiled(*static: str, options: dict[str, Any] | None = None) -> Callable[[F], F]:
-    """`jax.jit` with these static arguments, and with full products: GPUs and TPUs round them by default.
-
-    A function with compiler `options` can be called only where `runs_now` holds.
-    """
+def compiled(*static: str) -> Callable[[F], F]:
+    """`jax.jit` with these static arguments, and with full products: GPUs and TPUs round them by default."""
 
     def decorate(function: F) -> F:
         @functools.wraps(function)
@@ -50,7 +46,7 @@ def compiled(*static: str, options: dict[str, Any] | None = None) -> Callable[[F
             with jax.default_matmul_precision("highest"):
                 return function(*args, **kwargs)
 
-        _jitted.append(jax.jit(precise, static_argnames=static, compiler_options=options))
+        _jitted.append(jax.jit(precise, static_argnames=static))
         return _jitted[-1]
 
     return decorate
@@ -83,3 +79,48 @@ def _across_lanes(axis_size: int, batched: list[bool], condition: Array) -> tupl
 def when(condition: Array, update: Callable[[T], T], state: T) -> T:
     """`update(state)` if the condition holds, else `state`. Costs nothing when no lane needs it."""
     return lax.cond(any_lane(condition), lambda: select(condition, update(state), state), lambda: state)
+
+
+# Steering. Code that decides between compiled pieces uses these, and an `xp` from `array_module`. In a plain call
+# it then runs in Python on NumPy scalars and compiles nothing; under a transformation it traces.
+
+
+def array_module(*trees: Any) -> Any:
+    """NumPy if the values can be read now, and else `jax.numpy`."""
+    return np if is_concrete(trees) else jnp
+
+
+def fetch(tree: T) -> T:
+    """The tree in NumPy, if it can be read now."""
+    return jax.tree.map(np.asarray, tree) if is_concrete(tree) else tree
+
+
+def repeat(xp: Any, goes_on: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+    """A while loop."""
+    if xp is jnp:
+        return lax.while_loop(goes_on, step, state)
+    while goes_on(state):
+        state = step(state)
+    return state
+
+
+def branch(condition: Any, update: Callable[[T], T], state: T) -> T:
+    """`update(state)` if the condition holds, else `state`."""
+    if isinstance(condition, jax.core.Tracer):
+        return when(condition, update, state)
+    return update(state) if condition else state
+
+
+def choose(condition: Any, if_true: T, if_false: T) -> T:
+    if isinstance(condition, jax.core.Tracer):
+        return select(condition, if_true, if_false)
+    return if_true if condition else if_false
+
+
+def placeholder(shapes: T) -> T:
+    """Zeros of the shapes that `jax.eval_shape` returns, made without compiling."""
+
+    def zeros(leaf: Any) -> Any:
+        return (np if isinstance(leaf.dtype, np.dtype) else jnp).zeros(leaf.shape, leaf.dtype)  # a key is no NumPy type
+
+    return jax.tree.map(zeros, shapes)

@@ -1,6 +1,7 @@
 """Observations with their weights and side information, and their conversion to arrays."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jaxem.core.frames import as_numbers, is_frame
 from jaxem.core.names import Names, match
 from jaxem.core.pytree import Node, Tree
-from jaxem.core.rounding import check_rounding
+from jaxem.core.rounding import check_rounding, narrow_columns, refuse_merged
 
 _FACTORS = ("q", "weights", "labels")  # they only multiply, so rounding cannot destroy them
 
@@ -115,6 +116,26 @@ def _as_numbers(leaf: Any, name: str) -> np.ndarray:
     return array
 
 
+Reread = Callable[[], Data]
+"""Gives the user's data as arrays again. Under x64 they keep the precision that they came in."""
+
+_GLANCE = 64  # rows
+
+
+def refuse_destroyed(data: Data, reread: Reread) -> None:
+    """Raise `ValueError` before a fit, if float32 has merged the values of a whole column."""
+    leaves = [leaf for leaf in jax.tree.leaves((data.x, data.gate)) if isinstance(leaf, np.ndarray) and leaf.ndim]
+    glances = (leaf[:: max(len(leaf) // _GLANCE, 1)] for leaf in leaves if leaf.dtype == np.float32 and leaf.size)
+    if jax.enable_x64.value or not any(narrow_columns(rows).any() for rows in glances):
+        return
+    with jax.enable_x64(True):
+        exact = reread()
+    for name in ("x", "gate"):
+        for leaf in jax.tree.leaves(vars(exact)[name]):
+            if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fiu" and leaf.ndim:
+                refuse_merged(leaf.astype(float), name)
+
+
 def pad(datasets: Sequence[Any]) -> Data:
     """Stack datasets of unequal length for `vmap`, filling each up with rows of weight 0.
 
@@ -122,10 +143,13 @@ def pad(datasets: Sequence[Any]) -> Data:
     Array([[1., 1., 1.],
            [1., 0., 0.]], dtype=float32)
     """
-    parts = [as_array_data(dataset) for dataset in by_name(list(datasets), {})]
+    named = by_name(list(datasets), {})
+    parts = [as_array_data(dataset) for dataset in named]
     if not parts:
         raise ValueError("pad needs at least one dataset, but the list is empty.")
     sizes = [num_rows(part) for part in parts]
+    for dataset, part in zip(named, parts, strict=True):  # a user's `vmap` could no longer tell
+        refuse_destroyed(part, functools.partial(as_array_data, dataset))
     parts = [
         part.replace(weights=np.ones(size, np.float32)) if part.weights is None else part
         for part, size in zip(parts, sizes, strict=True)

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.core.control import compiled
+from jaxem.core.control import compiled, runs_now
 from jaxem.core.data import Data, by_name, num_rows
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
 from jaxem.core.names import Names, names_in, with_names
+from jaxem.core.padding import Widened
 from jaxem.core.pytree import Params, Tree, cast, float_type
 from jaxem.core.shards import Layout, join, layout_of, on_shards, part
-from jaxem.core.tiling import Use
+from jaxem.core.tiling import Use, padded_tile
 
 T = TypeVar("T")
 
@@ -36,13 +37,23 @@ def matched(model: Model, data: Any, names: Names) -> Any:
     return by_name(data, names, just_gate=isinstance(model, ComponentModel) and model.family.reads_names)
 
 
-def enter(model: Model, params: Tree, data: Data, axis_name: Any = None, use: Use = Use.MANY) -> tuple[Tree, Any]:
-    """`(params, rows)` in one float type, checked against each other, with fixed values written in."""
-    dtype = float_type(params, data.x)
+def enter(
+    model: Model, params: Tree, data: Data, axis_name: Any = None, use: Use = Use.MANY, filled: Any = None
+) -> tuple[Tree, Any]:
+    """`(params, rows)` in one float type, checked against each other, with fixed values written in.
+
+    `filled` is the number of rows before `Padded` added its own.
+    """
+    dtype, most = float_type(params, data.x), None
+    data = jax.tree.map(jnp.asarray, data)  # with `jit` switched off, nothing else has converted them
     if data.weights is not None and jnp.issubdtype(data.weights.dtype, jnp.floating):
         # Another row stands in for one of weight 0, and must not lend it a gradient.
         data = data.replace(weights=jnp.where(data.weights == 0, 0, data.weights))
-    rows = model.prepare(data, dtype, axis_name, use=use)
+    if filled is not None and use is Use.MANY:
+        most = padded_tile(num_rows(data), model.width(model.observe(data, dtype)))
+    rows = model.prepare(data, dtype, axis_name, most, use)
+    rows = rows if filled is None else rows.replace(filled=filled)
+    rows = rows if use is Use.EACH else model.with_floor(rows)
     if params is None:
         return None, rows
     model.check(params, rows)
@@ -81,11 +92,13 @@ def call(
     *args: Any,
     local: bool = False,
     use: Use = Use.ONCE,
+    pads: bool = False,
 ) -> T:
     """`function(model, params, rows, *args)`, compiled. Concrete data that are bad raise `ValueError`.
 
     A `local` function sees sharded rows a shard at a time. Each of its results has a row for each of them, or is
-    summed by `Rows.sum`.
+    summed by `Rows.sum`. If it `pads`, a plain call adds idle rows and components; `args` then have a row for each
+    row, and so have the results for `Use.EACH`.
     """
     if isinstance(model, ComponentModel) and (params is not None or local) and not isinstance(params, Params):
         raise ValueError(
@@ -96,10 +109,34 @@ def call(
     layout = layout_of(data)
     if layout is not None and not local:
         layout = layout._replace(axes=())
-    result, valid = _call(function, layout, use, model, params, data, *args)
+    attempt = None
+    if pads and layout is None and runs_now((model, params, data, args)):
+        attempt = _call_padded(function, use, model, params, data, *args)
+    result, valid = attempt or _call(function, layout, use, None, model, params, data, *args)
     if is_false(valid):
         explain(model, data)
     return with_names(result, names)
+
+
+def _call_padded(function: Callable[..., T], use: Use, model: Any, params: Tree, data: Data, *args: Any) -> Any:
+    """As `_call`; or None if the arguments are wrong, since the error should speak of the user's own shapes."""
+    try:
+        padded = model.padded(data, coarse=False)
+        widened = padded.widened(model) if has_k(model, params) else Widened(model)
+        arguments = widened.model, widened.widen(params), padded.data, *padded.per_row(args, widened.idle, 1)
+        result, valid = _call(function, None, use, padded.filled, *arguments)
+    except ValueError:
+        return None
+    return padded.per_row(result, widened.idle, -1) if use is Use.EACH else widened.narrow(result), valid
+
+
+def has_k(model: Model, params: Tree) -> bool:
+    """Whether the parameters hold the model's own number of components, and more than one, so that they can be copied."""
+    if (k := model.num_components) < 2:
+        return False
+    mixing, components = (jax.tree.leaves(getattr(params, name, None)) for name in ("mixing", "components"))
+    sizes = {np.shape(leaf)[:1] for leaf in components} | {np.shape(leaf)[-1:] for leaf in mixing}
+    return bool(mixing) and sizes <= {(1,), (k,)} and np.shape(mixing[0])[-1:] == (k,)
 
 
 def is_false(flag: Array) -> bool:
@@ -109,10 +146,10 @@ def is_false(flag: Array) -> bool:
 
 @compiled("function", "layout", "use")
 def _call(
-    function: Callable[..., T], layout: Layout | None, use: Use, model: Model, params: Tree, data: Data, *args: Any
+    function: Callable[..., T], layout: Layout | None, use: Use, filled: Any, model: Model, params: Tree, data: Data, *args: Any
 ) -> tuple[T, Array]:
     def run(model: Model, data: Data, params: Tree, args: tuple[Any, ...], axis_name: Any) -> tuple[T, Array]:
-        params, rows = enter(model, params, data, axis_name, use)
+        params, rows = enter(model, params, data, axis_name, use, filled)
         return function(model, params, rows, *args), rows.valid
 
     return over_rows(run, layout, model, data, params, args)
@@ -146,7 +183,7 @@ def explain(model: Model, data: Data) -> NoReturn:
 def refuse_too_few(model: Model, present: int) -> NoReturn:
     if present == 0:
         raise ValueError("Every weight is 0, so the data have no rows.")
-    raise ValueError(f"Only {present} rows have a positive weight: too few for {model.num_components} components.")
+    raise ValueError(f"Only {present} rows have a positive weight: too few for {int(model.active.sum())} components.")
 
 
 def as_key(key: Any, purpose: str) -> Array:

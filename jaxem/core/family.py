@@ -31,6 +31,18 @@ class Estimate(Node):
     rough: Any = False
 
 
+class Spread(Node):
+    """(k, d) where the components lie in each measured column, and their standard deviations there.
+
+    Attributes:
+        conditional: The standard deviation that is left once the other columns are known.
+    """
+
+    centre: Array
+    marginal: Array
+    conditional: Array
+
+
 class Family(Node, abc.ABC):
     """All k components of one kind.
 
@@ -56,6 +68,9 @@ class Family(Node, abc.ABC):
 
     reads_names: ClassVar[bool] = False
     """Whether `read` picks a frame's columns by name. If not, the parameters remember the names."""
+
+    alike: ClassVar[bool] = True
+    """Whether all components have the same form, so that `take` can reorder and copy them."""
 
     def __post_init__(self) -> None:
         if self.fixed is not None:
@@ -126,6 +141,10 @@ class Family(Node, abc.ABC):
         """Rows that have `faults` just if these do, and that may be far fewer."""
         return x
 
+    def for_posterior(self, params: Tree, x: Tree) -> Tree:
+        """A tile with the same posterior over the components, on which rounding does it less harm."""
+        return x
+
     @abc.abstractmethod
     def sample(self, params: Tree, z: Array, key: Array, given: Tree) -> Tree:
         """One observation from each of the components `z`."""
@@ -145,6 +164,20 @@ class Family(Node, abc.ABC):
     def condition(self, params: Tree, x: Tree, columns: tuple[Any, ...]) -> tuple["Family", Tree]:
         """The family and the parameters of the other columns, given one row `x` of these."""
         raise ValueError(f"{type(self).__name__} cannot be conditioned on columns.")
+
+    # The resolution of the data.
+
+    def measured(self, x: Tree) -> Tree:
+        """The parts of the observations that get a density, which their resolution should keep from a spike."""
+        return None
+
+    def with_floor(self, stats: Stats, floor: Tree) -> Stats:
+        """Statistics that carry the least variance of each `measured` column, in a form that adds."""
+        return stats if floor is None else stats | {"floor": floor * stats["count"].sum()}
+
+    def spread(self, params: Tree) -> Tree:
+        """A `Spread` for each of the `measured` parts or for none, to tell whether the floats resolve the components."""
+        return None
 
     # Starts.
 

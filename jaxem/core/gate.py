@@ -36,6 +36,9 @@ class Gate(Node, abc.ABC):
     exact: ClassVar[bool] = False
     """Whether `maximize` never raises F. If not it only proposes, and the model checks and backtracks."""
 
+    alike: ClassVar[bool] = True
+    """Whether `take` can reorder and copy the components."""
+
     # The step.
 
     @abc.abstractmethod

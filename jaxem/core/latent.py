@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,15 @@ from jaxem.core.iterative import checked_update
 from jaxem.core.kernel import Kernel
 from jaxem.core.model import Coordinates, Model, Statistics, Update
 from jaxem.core.options import positive_integer
+from jaxem.core.padding import Padded
 from jaxem.core.pytree import Node, Tree, same_structure, static, subtract
+from jaxem.core.resolution import FEWEST_OBSERVATIONS, grid_floor
 from jaxem.core.rows import Rows, across
 from jaxem.core.tiling import Tile, Use
 
 T = TypeVar("T")
 
-_FEW, _FEW_ONCE = 2**14, 2**22  # cells times components
+_FEW_UNITS, _FEW_CELLS = 1024, 2**17  # up to here a fast kernel saves less than its compilation costs
 
 
 class Terms(Node):
@@ -60,6 +62,27 @@ class Units(Node):
     labels: Array | None = None
 
 
+class Guide(Node):
+    """A partition of the units, which holds them in their components for the first steps of a run.
+
+    Attributes:
+        owner: (u,) each unit's component.
+        held: (u,) which units are held. The others follow the posterior, among the components that are not `closed`.
+        closed: (k,) the components that start anew, from just the units that are held in them.
+        weights: (u,) factors on the units' weights, or None.
+    """
+
+    owner: Array
+    held: Array
+    closed: Array
+    weights: Array | None = None
+
+    def bars(self) -> Array:
+        """(k, u) which components each unit is kept from."""
+        index = jnp.arange(len(self.closed), dtype=self.owner.dtype)
+        return jnp.where(self.held[None], index[:, None] != self.owner[None], self.closed[:, None])
+
+
 class ComponentModel(Model, abc.ABC):
     """k components of a family, and a distribution over which one is at work.
 
@@ -68,6 +91,9 @@ class ComponentModel(Model, abc.ABC):
 
     family: Family
     k: int = static()
+
+    capacities: ClassVar[tuple[int, ...]] = ()
+    """The values that a plain call may pad k to."""
 
     sequential = True  # unless each row has a single component: see `RowwiseModel`
 
@@ -81,9 +107,15 @@ class ComponentModel(Model, abc.ABC):
         return self.k
 
     @property
-    def typical_k(self) -> int:
-        """The number of components to plan a search for."""
-        return self.k
+    def can_widen(self) -> bool:
+        """Whether the model can be given a larger k with `num_active` components, and `take` can undo that."""
+        return False
+
+    @property
+    def interchangeable(self) -> bool:
+        """Whether nothing but the parameters tells one component from another, so that more can be added."""
+        per_component = any(jnp.shape(leaf)[:1] in [(k,) for k in (self.k, *self.capacities)] for leaf in jax.tree.leaves(self))
+        return self.exact and self.family.alike and not per_component
 
     # Data.
 
@@ -129,7 +161,9 @@ class ComponentModel(Model, abc.ABC):
         self, data: Data, dtype: Any, axis_name: Any = None, most: int | None = None, use: Use = Use.MANY
     ) -> Rows:
         data = self.observe(data, dtype)
-        rows = self.tile(data, dtype, axis_name, most, use).replace(few=self.is_tiny(data))
+        rows = self.tile(data, dtype, axis_name, most, use)
+        cells, units = sum(leaf.size for leaf in jax.tree.leaves(data.x)), len(jax.eval_shape(self.units, rows).weights)
+        rows = rows.replace(few=units <= _FEW_UNITS and cells * self.k <= _FEW_CELLS)
         if not self.has_base(rows):
             return rows
         return rows.replace(base=rows.sum(lambda tile: jnp.sum(tile.weights * self.log_base(tile))))  # type: ignore[operator]
@@ -137,14 +171,46 @@ class ComponentModel(Model, abc.ABC):
     def num_observations(self, rows: Rows) -> Array:
         return self.units(rows).weights.sum()
 
-    def is_tiny(self, data: Data) -> bool:
-        """Whether a fit to these data takes far less time than its compilation."""
-        return sum(leaf.size for leaf in jax.tree.leaves(data.x)) * self.k < _FEW
+    def padded(self, data: Data, coarse: bool) -> Padded:
+        """Concrete data padded to one of a few shapes: very few, if `coarse`."""
+        return Padded.of(data, coarse)
 
-    def briefly(self, rows: Rows) -> Rows:
-        """The rows for a single pass within a search, where a fast kernel is slow to repay its compilation."""
-        cells = sum(leaf.size for leaf in jax.tree.leaves(rows.tiles.x))
-        return rows.replace(few=rows.few or cells * self.k < _FEW_ONCE)
+    def cells(self, tile: Tile) -> Tree:
+        """A tile's units as the family's kernels take them."""
+        return tile.x
+
+    def with_floor(self, rows: Rows) -> Rows:
+        def floor(cells: Callable[[Tile], Array]) -> Array:
+            found = grid_floor(lambda index: cells(rows.tile(index)), rows.live_tiles, rows.axis_name)
+            return jnp.where(rows.observations >= FEWEST_OBSERVATIONS, found, 0)
+
+        return rows.replace(floor=self._each_measured(floor, rows))
+
+    def variances(self, rows: Rows) -> Tree:
+        """Those of the measured columns over all units, nested as `rows.floor`."""
+        units = self.units(rows)
+
+        def variance(x: Array) -> Array:
+            x = x.reshape(len(x), -1)
+            weights = jnp.where(jnp.isnan(x), 0, units.weights[:, None])
+
+            def mean(values: Array) -> Array:
+                total, weight = across(lax.psum, (jnp.nansum(weights * values, 0), weights.sum(0)), rows.axis_name)
+                return jnp.nan_to_num(total / weight)
+
+            return mean((x - mean(x)[None]) ** 2)
+
+        return jax.tree.map(variance, self.family.measured(units.x))
+
+    def _each_measured(self, function: Callable[[Callable[[Tile], Array]], Array], rows: Rows) -> Tree:
+        """`function` of the way to each measured part of a tile, as (d, t) cells."""
+
+        def parts(tile: Tile) -> Tree:
+            return jax.tree.map(lambda leaf: leaf.reshape(-1, leaf.shape[-1]), self.family.measured(self.cells(tile)))
+
+        structure = jax.tree.structure(jax.eval_shape(lambda: parts(rows.first)))
+        ways = [lambda tile, j=j: jax.tree.leaves(parts(tile))[j] for j in range(structure.num_leaves)]
+        return jax.tree.unflatten(structure, map(function, ways))
 
     # Passes.
 
@@ -286,8 +352,20 @@ class ComponentModel(Model, abc.ABC):
         return self.blank(rows, key)
 
     @abc.abstractmethod
-    def from_partition(self, rows: Rows, q: Array, key: Array) -> Tree:
-        """Parameters from scratch, for (k, u) responsibilities."""
+    def guided(self, rows: Rows, guide: Guide) -> Rows:
+        """The rows, with their units held in the components of a partition."""
+
+    def before_guide(self, params: Tree) -> Tree:
+        """Parameters from which EM can follow any partition."""
+        return params
+
+    @abc.abstractmethod
+    def after_guide(self, params: Tree, rows: Rows, key: Array) -> Tree:
+        """A fit to a partition, made unsure enough of it that EM can leave it."""
+
+    def in_context(self, rows: Rows, misfit: Array) -> Array:
+        """(u,) each unit's misfit, pooled with that of the units that are likely to share its component."""
+        return misfit
 
     def loosen(self, params: Tree) -> Tree:
         return self.constrain(params.replace(components=self.family.loosen(params.components)))
@@ -302,7 +380,7 @@ class ComponentModel(Model, abc.ABC):
 
     @abc.abstractmethod
     def subsample(self, params: Tree, rows: Rows, size: int, key: Array) -> Rows:
-        """About `size` reweighted units, unsharded. They favour what is rare under `params`, which may be None."""
+        """About `size` reweighted units, unsharded. They favour what `params` explain badly or find rare."""
 
     # Parameters.
 

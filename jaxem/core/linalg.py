@@ -1,14 +1,33 @@
-"""Triangular factors of stacks of small matrices.
+"""Triangular factors of stacks of matrices.
 
-These are written out because LAPACK cannot hold a pivot at a floor, is slow on stacks of tiny matrices,
-and deadlocks in jaxlib when every thread of its pool enters a batched call at once.
+Those of small matrices are written out, because LAPACK is slow on stacks of them and cannot hold a pivot at a floor.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-_BLOCK = 32  # larger matrices are halved, so that most of their work is in matrix products
+from jaxem.core.control import any_lane
+
+_SMALL = 32  # columns; larger matrices go to LAPACK
+
+
+def each_matrix(function: Callable[..., Any], *stacks: Array) -> Any:
+    """`function`, which calls LAPACK, of each entry along the first axis of the stacks.
+
+    On a CPU the calls are made one by one, also under `vmap`: jaxlib deadlocks when every thread of its pool enters
+    a batched call at once.
+    """
+    if jax.default_backend() != "cpu":
+        return jax.vmap(function)(*stacks)
+    serial = jax.custom_jvp(jax.custom_batching.sequential_vmap(function))
+    serial.defjvp(functools.partial(jax.jvp, function))
+    return lax.map(lambda entries: serial(*entries), stacks)
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -39,24 +58,23 @@ def unit_lower(a: Array) -> Array:
     return jnp.where(jnp.tri(d, k=-1, dtype=bool), a, jnp.eye(d, dtype=a.dtype))
 
 
-def _join(top: Array, corner: Array, bottom: Array) -> Array:
-    return jnp.block([[top, jnp.zeros_like(corner.mT)], [corner, bottom]])
+def invert_lower(lower: Array) -> Array:
+    """The inverse of one lower-triangular matrix, by LAPACK."""
+    return lax.linalg.triangular_solve(lower, jnp.eye(len(lower), dtype=lower.dtype), left_side=True, lower=True)
 
 
 def invert_unit_lower(lower: Array) -> Array:
     """The inverse of a lower-triangular matrix with ones on its diagonal."""
     d = lower.shape[-1]
-    if d > _BLOCK:
-        h = d // 2
-        top, bottom = invert_unit_lower(lower[..., :h, :h]), invert_unit_lower(lower[..., h:, h:])
-        return _join(top, -matmul(bottom, matmul(lower[..., h:, :h], top)), bottom)
-    identity = jnp.eye(d, dtype=lower.dtype)
+    if d > _SMALL:
+        return each_matrix(invert_lower, lower.reshape(-1, d, d)).reshape(lower.shape)
+    identity = jnp.broadcast_to(jnp.eye(d, dtype=lower.dtype), lower.shape)
     below = lower - identity
 
     def substitute(j: Array, inverse: Array) -> Array:
         return inverse - _slice(below, j, -1) * _slice(inverse, j, -2)
 
-    return lax.fori_loop(0, d - 1, substitute, identity + 0 * below, unroll=d <= 4)
+    return lax.fori_loop(0, d - 1, substitute, jnp.zeros_like(below) + identity, unroll=d <= 4)
 
 
 def ldl(matrix: Array, floor: ArrayLike = 0.0) -> tuple[Array, Array]:
@@ -66,21 +84,41 @@ def ldl(matrix: Array, floor: ArrayLike = 0.0) -> tuple[Array, Array]:
     """
     d = matrix.shape[-1]
     floor = jnp.broadcast_to(jnp.asarray(floor, matrix.dtype), matrix.shape[:-1])
+    if d <= _SMALL:
+        return _eliminate(matrix, floor)
+
+    def by_lapack(matrix: Array) -> tuple[Array, Array]:
+        factor = each_matrix(jnp.linalg.cholesky, matrix.reshape(-1, d, d)).reshape(matrix.shape)
+        return factor / diagonal(factor)[..., None, :], diagonal(factor) ** 2
+
+    # A failed factor is NaN, which would spoil derivatives even from the branch that is not taken.
+    trial = by_lapack(lax.stop_gradient(matrix))
+    return lax.cond(any_lane(~jnp.all(trial[1] > floor)), lambda: _eliminate(matrix, floor), lambda: _known(matrix, trial))
+
+
+@jax.custom_jvp
+def _known(matrix: Array, factors: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The factors of the matrix, which are already known, with their derivative."""
+    return factors
+
+
+@_known.defjvp
+def _known_jvp(primals: Any, tangents: Any) -> Any:
+    lower, pivots = _known(*primals)
+    inverse = invert_unit_lower(lower)
+    inner = matmul(matmul(inverse, tangents[0]), inverse.mT)
+    return (lower, pivots), (matmul(lower, jnp.tril(inner, -1) / pivots[..., None, :]), diagonal(inner))
+
+
+def _eliminate(matrix: Array, floor: Array) -> tuple[Array, Array]:
+    d = matrix.shape[-1]
 
     def reciprocal(pivots: Array, floor: Array) -> Array:
         return jnp.where(pivots <= floor, 0, 1 / jnp.where(pivots <= floor, 1, pivots))
 
-    if d > _BLOCK:
-        h = d // 2
-        top, first = ldl(matrix[..., :h, :h], floor[..., :h])
-        cross = matmul(matrix[..., h:, :h], invert_unit_lower(top).mT)
-        corner = cross * reciprocal(first, floor[..., :h])[..., None, :]
-        bottom, second = ldl(matrix[..., h:, h:] - matmul(corner, cross.mT), floor[..., h:])
-        return _join(top, corner, bottom), jnp.concatenate([first, second], -1)
-
     def eliminate(j: Array, a: Array) -> Array:
         column = _slice(a, j, -1)
-        below = jnp.where(jnp.arange(d)[:, None] > j, column, 0)
+        below = jnp.where(lax.broadcasted_iota(int, column.shape, column.ndim - 2) > j, column, 0)
         return a - below * reciprocal(_slice(column, j, -2), _slice(floor[..., None], j, -2)) * below.mT
 
     reduced = lax.fori_loop(0, d - 1, eliminate, matrix, unroll=d <= 2)

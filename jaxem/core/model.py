@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxem.core.data import Data, as_array_data, num_rows
 from jaxem.core.family import Faults
+from jaxem.core.padding import Padded
 from jaxem.core.preparation import as_rows, bad_weights
 from jaxem.core.pytree import Node, Tree, epsilon
 from jaxem.core.rows import Rows, across
@@ -241,6 +242,14 @@ class Model(Node):
     def tile(self, data: Data, dtype: Any, axis_name: Any, most: int | None, use: Use) -> Rows:
         """`prepare`, for data that `observe` returned."""
         return as_rows(data, dtype, axis_name, self.row_faults, self.witnesses, self.width(data), most, use)
+
+    def padded(self, data: Data, coarse: bool) -> Padded:
+        """Concrete data padded to one of a few shapes. By default they are not: a user's function may ignore weights."""
+        return Padded(data)
+
+    def with_floor(self, rows: Any) -> Any:
+        """The rows, with the least variances that their resolution supports."""
+        return rows
 
     def num_observations(self, rows: Any) -> Array:
         """The n of BIC."""

@@ -14,6 +14,8 @@ from jaxem.core.pytree import Node, Tree, static, zeros_like
 from jaxem.core.tiling import ABREAST, Tile, chop, rows_last
 
 T = TypeVar("T")
+Sums = list[tuple[Array, Any]]
+"""For each leaf, its running total and what rounding has lost from it."""
 
 
 class Rows(Node):
@@ -31,6 +33,8 @@ class Rows(Node):
         turned: The tiles are stored rows last, which takes a copy of the data and pays from the second pass.
             Otherwise each is turned when it is visited, as q always is.
         abreast: `sum` visits many tiles side by side. That compiles slowly, and its derivative is slow.
+        filled: If the rows were padded to `size`, their true number. Passes skip the tiles beyond it.
+        floor: The least variance of each column that the family has `measured`.
     """
 
     tiles: Tile
@@ -43,6 +47,8 @@ class Rows(Node):
     few: bool = static(default=False)
     turned: bool = static(default=True)
     abreast: bool = static(default=False)
+    filled: Any = None
+    floor: Tree = None
 
     @property
     def dtype(self) -> Any:
@@ -58,39 +64,76 @@ class Rows(Node):
         count = len(self.tiles.index)
         if count == 1:
             return across(lax.psum, function(self.first), self.axis_name)
-        visit = jax.jit(jax.checkpoint(lambda stored: function(self._ready(stored)), prevent_cse=False))
-        zeros, structure = jax.tree.flatten(zeros_like(jax.eval_shape(visit, self._stored(0))))
+        visit = jax.jit(lambda stored: function(self._ready(stored)))
+        zeros, structure = jax.tree.flatten(zeros_like(jax.eval_shape(visit, self._shapes)))
         if self.axis_name is not None:
             zeros = lax.pcast(zeros, self.axis_name, to="varying")
-        abreast = self.abreast and count % ABREAST == 0
 
-        def add(sums: list[tuple[Array, Any]], turn: Any) -> tuple[list[tuple[Array, Any]], None]:
-            tiles = map(self._stored, turn) if abreast else [turn]
+        def add(sums: Sums, tiles: list[Tile]) -> Sums:
             parts = zip(*(jax.tree.leaves(visit(tile)) for tile in tiles), strict=True)
             terms = [functools.reduce(jnp.add, part) for part in parts]
-            return [compensated_add(*pair, term) for pair, term in zip(sums, terms, strict=True)], None
+            return [compensated_add(*pair, term) for pair, term in zip(sums, terms, strict=True)]
+
+        def fold(step: Callable[[Sums, Any], Sums], sums: Sums, turns: Any) -> Sums:
+            step = jax.checkpoint(step, prevent_cse=False)
+            return lax.scan(lambda sums, turn: (step(sums, turn), None), sums, turns)[0]
+
+        def add_stored(sums: Sums, indices: list[Array]) -> Sums:
+            def add_all(sums: Sums) -> Sums:
+                return add(sums, list(map(self._stored, indices)))
+
+            if self.filled is None:
+                return add_all(sums)
+            return lax.cond(indices[-1] < self.live_tiles, add_all, lambda sums: sums, sums)
 
         # Compensating a large array costs time, and a few additions lose nothing.
-        sums = [(zero, zero if count > 64 or zero.size == 1 else None) for zero in zeros]
-        # With an array of indices each, the tiles that go abreast share their compiled kernels.
-        turns = list(np.arange(count, dtype=np.int32).reshape(ABREAST, -1)) if abreast else self.tiles
-        sums = lax.scan(add, sums, turns)[0]
+        sums: Sums = [(zero, zero if count > 64 or zero.size == 1 else None) for zero in zeros]
+        if self.abreast and count % ABREAST == 0:
+            # With an array of indices each, the tiles that go abreast share their compiled kernels.
+            sums = fold(add_stored, sums, list(np.arange(count, dtype=np.int32).reshape(-1, ABREAST).T))
+            if self.filled is not None:  # the last group is not full, and goes tile by tile
+                first = self.live_tiles // ABREAST * ABREAST
+                sums = fold(lambda sums, i: add_stored(sums, [first + i]), sums, np.arange(ABREAST - 1, dtype=np.int32))
+        elif self.filled is not None:
+            sums = fold(add_stored, sums, [self.tiles.index])
+        else:
+            sums = fold(add, sums, [self.tiles])
         return across(lax.psum, jax.tree.unflatten(structure, [total for total, _ in sums]), self.axis_name)
 
     def map(self, function: Callable[[Tile], T]) -> T:
-        """`function`, which returns leaves (..., t), over all rows: leaves (n, ...)."""
+        """`function`, which returns leaves (..., t), over all rows: leaves (n, ...). Skipped tiles give zeros."""
 
+        @jax.jit
         def rows_first(stored: Tile) -> T:
             return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), function(self._ready(stored)))
 
+        def if_live(index: Array) -> T:
+            nothing = jax.eval_shape(rows_first, self._shapes)
+            return lax.cond(index < self.live_tiles, lambda: rows_first(self._stored(index)), lambda: zeros_like(nothing))
+
         if len(self.tiles.index) == 1:
             return jax.tree.map(lambda leaf: leaf[: self.size], rows_first(self._stored(0)))
-        tiled = lax.map(jax.checkpoint(rows_first, prevent_cse=False), self.tiles)
+        visit, turns = (rows_first, self.tiles) if self.filled is None else (if_live, self.tiles.index)
+        tiled = lax.map(jax.checkpoint(visit, prevent_cse=False), turns)  # type: ignore[arg-type]
         return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[: self.size], tiled)
 
     @property
+    def live_tiles(self) -> Any:
+        """How many tiles hold more than padding."""
+        count, size = self.tiles.weights.shape
+        return count if self.filled is None else lax.div(self.filled + np.int32(size - 1), np.int32(size))
+
+    def tile(self, index: Any) -> Tile:
+        return self._ready(self._stored(index))
+
+    @property
     def first(self) -> Tile:
-        return self._ready(self._stored(0))
+        return self.tile(0)
+
+    @property
+    def _shapes(self) -> Tile:
+        """Those of one stored tile."""
+        return jax.eval_shape(self._stored, 0)
 
     def _stored(self, index: Any) -> Tile:
         return jax.tree.map(
@@ -112,6 +155,23 @@ class Rows(Node):
         if self.turned:
             fields = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 1), fields)
         return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[: self.size], fields)
+
+    def part_of(self, whole: "Rows") -> "Rows":
+        """These rows, which were taken from `whole`, with its floor and its choice of kernels."""
+        return self.replace(few=whole.few, floor=whole.floor)
+
+    def recycled(self) -> "Rows":
+        """These rows with their padding made of the real ones in turn, for code that does not read the weights."""
+        if self.filled is None:
+            return self
+        count, size = self.tiles.weights.shape
+        tile, place = jnp.divmod(jnp.arange(count * size, dtype=jnp.int32).reshape(count, size) % self.filled, size)
+        x, gate = jax.tree.map(lambda leaf: jnp.moveaxis(jnp.moveaxis(leaf, -1, 1)[tile, place], 1, -1), (self.tiles.x, self.tiles.gate))
+        return self.replace(tiles=self.tiles.replace(x=x, gate=gate))
+
+    def tiled(self, leaf: Array) -> Array:
+        """An array with the rows first, in tiles with the rows last."""
+        return jnp.moveaxis(chop(leaf, 0, *self.tiles.weights.shape), 1, -1)
 
     def given(self, q: Tree) -> "Rows":
         """These rows with responsibilities, rows first, to use in place of the posterior."""

@@ -35,10 +35,6 @@ class RowwiseModel(ComponentModel):
         return jnp.sum(self.units(rows).weights * softmax(logits)[1]), logits
 
     @abc.abstractmethod
-    def rough_logits(self, params: Tree, rows: Rows) -> Array:
-        """`unit_logits`, only as accurate as an E-step needs them."""
-
-    @abc.abstractmethod
     def joint(self, params: Tree, kernel: Kernel) -> Callable[[Tile, Tree], Array]:
         """The function from a tile, and the kernel's view of it, to (k, t) log p(x, z)."""
 

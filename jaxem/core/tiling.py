@@ -34,6 +34,7 @@ class Tile(Node):
         weights: (t,). A row of weight 0 holds a copy of a valid row.
         index: Which tile this is.
         q: Responsibilities, where the caller gave them.
+        guide: A `Guide`, while a run starts from a partition.
     """
 
     x: Tree
@@ -43,6 +44,7 @@ class Tile(Node):
     gate: Any = None
     lengths: Any = None
     q: Tree = None
+    guide: Any = None
 
 
 def tile_size(width: int) -> int:
@@ -56,6 +58,13 @@ def tile_size(width: int) -> int:
 def goes_abreast(width: int) -> bool:
     """Whether tiles are too small for XLA to split each among cores."""
     return jax.default_backend() == "cpu" and width < _WIDE
+
+
+def padded_tile(capacity: int, width: int) -> int:
+    """Rows per tile for padded data: a power of two, and so few that skipping the empty tiles leaves little padding."""
+    if capacity >= _VAST and goes_abreast(width):
+        return _SHORT
+    return min(2 ** round(math.log2(tile_size(width))), max(capacity // 16, _SHORT))
 
 
 def tile_count(data: Data, width: int, use: Use) -> int:
@@ -83,7 +92,7 @@ def cut(data: Data, stand_in: Data, count: int, turned: bool, aligned: bool) -> 
         size = next((s for s in range(size, size // 2, -8) if n % s == 0), size)
         count = math.ceil(n / size)
     tiled = jax.tree.map(lambda leaf, row: (_turn if turned else chop)(leaf, row, count, size), data, stand_in)
-    return Tile(tiled.x, tiled.weights, jnp.arange(count), tiled.labels, tiled.gate, tiled.lengths)
+    return Tile(tiled.x, tiled.weights, jnp.arange(count, dtype=jnp.int32), tiled.labels, tiled.gate, tiled.lengths)
 
 
 def chop(leaf: Array, filler: Any, count: int, size: int) -> Array:

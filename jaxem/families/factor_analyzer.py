@@ -9,15 +9,17 @@ import numpy as np
 from jax import Array
 
 from jaxem.core.control import is_concrete
-from jaxem.core.family import Estimate, Family, Faults, Values, as_floats, check_names
+from jaxem.core.family import Estimate, Family, Faults, Spread, Values, as_floats, check_names
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.linalg import diagonal_matrix, ldl, matmul, matvec
 from jaxem.core.options import positive_integer
 from jaxem.core.pytree import cast, float_type, static
+from jaxem.core.resolution import variance_floor
 from jaxem.families.factor_kernel import FactorKernel, FactorParams
 from jaxem.families.factor_m_step import maximize
 from jaxem.families.gaussian import Gaussian
 from jaxem.families.gaussian_estimate import hold
+from jaxem.families.gaussian_floor import without_idle_outliers
 from jaxem.families.gaussian_impute import by_tiles
 from jaxem.families.gaussian_linalg import triangular
 from jaxem.families.gaussian_params import GaussianParams
@@ -39,7 +41,7 @@ class FactorAnalyzer(Family):
     Attributes:
         rank: The number of factors, less than d.
         noise: "diag", or "spherical" for probabilistic PCA (Tipping and Bishop, 1999).
-        min_variance: The least variance of the noise.
+        min_variance: The least variance of the noise. None follows the data's resolution.
         fixed: Entries of any of the values.
         missing: Whether NaN means missing at random.
     """
@@ -64,7 +66,7 @@ class FactorAnalyzer(Family):
 
     def maximize(self, about: FactorParams, stats: Stats) -> Estimate:
         pins = self._pins(about)
-        best = maximize(about, stats, jax.tree.map(jnp.isnan, pins), self.min_variance)
+        best = maximize(about, stats, jax.tree.map(jnp.isnan, pins), variance_floor(stats, self.min_variance))
         return best.replace(params=hold(best.params, pins))
 
     def width(self, x: Array, k: int) -> int:
@@ -72,6 +74,16 @@ class FactorAnalyzer(Family):
 
     def faults(self, x: Array) -> Faults:
         return super().faults(x) | out_of_range(x)
+
+    def measured(self, x: Array) -> Array:
+        return x
+
+    def spread(self, params: FactorParams) -> Spread:
+        return Spread(params.mean, jnp.sqrt(params.noise + jnp.sum(params.loadings**2, -1)), params.scale)
+
+    def for_posterior(self, params: FactorParams, x: Array) -> Array:
+        loaded = jnp.abs(params.loadings).max((0, 2)) > 1e-3 * params.scale[0]
+        return jnp.where(loaded[:, None], x, without_idle_outliers(GaussianParams(params.mean, params.log_scale), x))
 
     def sample(self, params: FactorParams, z: Array, key: Array, given: None) -> Array:
         d = params.mean.shape[1]

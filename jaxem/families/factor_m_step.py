@@ -16,7 +16,7 @@ from jaxem.families.gaussian_m_step import is_live, least_scales, rest_on_floor
 from jaxem.families.packed import solve_rows
 
 
-def maximize(about: FactorParams, stats: Stats, free: FactorParams, min_variance: Array | None) -> Estimate:
+def maximize(about: FactorParams, stats: Stats, free: FactorParams, least: Array | None) -> Estimate:
     """New parameters. Only the leaves that are true in `free` move; the anchor holds the values of the others."""
     eps, scale, d = epsilon(about.mean), about.scale, about.mean.shape[1]
     live, shares = is_live(stats["count"])[:, None], stats["count"] / stats["count"].sum()
@@ -43,8 +43,9 @@ def maximize(about: FactorParams, stats: Stats, free: FactorParams, min_variance
             jnp.sum(weights * a, 1, keepdims=True) for a in (noise, variance, squares, floor)
         )
         shared = shared.min(1, keepdims=True)
-    if min_variance is not None:
-        floor = jnp.maximum(floor, jnp.asarray(min_variance, floor.dtype) * jnp.exp(-2 * about.log_scale))
+    if least is not None:
+        least = (least if about.log_scale.shape[1] > 1 else least.min(keepdims=True))[None]
+        floor, shared = jnp.maximum(floor, least * jnp.exp(-2 * about.log_scale)), jnp.where(least > 0, 0, shared)
 
     # From a far wider anchor the loadings would come out near 0, which is a saddle. Keeping their proportion to
     # the noise lowers F as well, once the mean log variance falls by more than 1.
@@ -58,7 +59,7 @@ def maximize(about: FactorParams, stats: Stats, free: FactorParams, min_variance
         about.log_scale + jnp.where(live & free.log_scale, 0.5 * jnp.log(noise), 0),
     )
     rough = jnp.any(live & ((squares > 64 * noise) | unresolved))
-    return Estimate(params, jnp.sum(floored & free.log_scale, 1), rough)
+    return Estimate(params, jnp.sum(jnp.broadcast_to(floored & free.log_scale, scale.shape), 1), rough)
 
 
 def _regress(gram: Array, cross: Array, moving: Array) -> Array:

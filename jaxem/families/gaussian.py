@@ -1,6 +1,10 @@
 """Multivariate normal components."""
 
+from jax import Array
+
+from jaxem.core.pytree import Tree
 from jaxem.families.gaussian_base import Elliptical
+from jaxem.families.gaussian_floor import without_idle_outliers
 
 
 class Gaussian(Elliptical):
@@ -13,8 +17,11 @@ class Gaussian(Elliptical):
     Attributes:
         covariance: "full", "tied" (one full matrix for all), "diag", "spherical", or one of the 14 codes.
             For one column, also "E" or "V".
-        min_variance: The least eigenvalue that a fitted covariance may have.
+        min_variance: The least eigenvalue that a fitted covariance may have. None follows the data's resolution.
         prior: A `NormalInverseWishart`.
         fixed: Entries of `mean`, or whole matrices as `covariance` or `cholesky`.
         missing: Whether NaN means missing at random.
     """
+
+    def for_posterior(self, params: Tree, x: Array) -> Array:
+        return without_idle_outliers(params.plain, x)

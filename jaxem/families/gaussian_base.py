@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.core.family import Estimate, Family, Faults, Values, as_floats, check_names
+from jaxem.core.family import Estimate, Family, Faults, Spread, Values, as_floats, check_names
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.linalg import matmul, matvec
 from jaxem.core.pytree import Tree, cast, float_type, static
+from jaxem.core.resolution import variance_floor
 from jaxem.families import gaussian_prior
 from jaxem.families.gaussian_estimate import estimate, estimate_about, hold
 from jaxem.families.gaussian_impute import conditional_means
@@ -34,13 +35,15 @@ from jaxem.families.gaussian_values import (
 )
 from jaxem.priors.normal import NormalInverseWishart
 
+_WIDE = 32  # columns for each component, above which making the d² / 2 features costs more than they save
+
 
 class Elliptical(Family):
     """Components with a mean and a matrix of some structure. The methods here are those of normal components.
 
     Attributes:
         covariance: "full", "tied", "diag", "spherical", or a volume-shape-orientation code such as "VEV".
-        min_variance: The least eigenvalue that a fitted matrix may have.
+        min_variance: The least eigenvalue that a fitted matrix may have. None follows the data's resolution.
     """
 
     covariance: str = static(default="full")
@@ -75,6 +78,8 @@ class Elliptical(Family):
     def fast_kernel(self, params: Tree, log_weights: Array, precise: bool) -> tuple[Kernel, Array] | None:
         kernel: ExpandedKernel | PatternKernel
         if not self.missing:
+            if self.has_slopes and params.mean.shape[1] > _WIDE * len(params.mean):
+                return None
             kernel = ExpandedKernel.of(params.plain, log_weights)
         elif self.has_slopes and params.mean.shape[1] <= MOST_COLUMNS:
             kernel = PatternKernel.of(_centred(params.plain), log_weights)
@@ -83,12 +88,13 @@ class Elliptical(Family):
         return kernel, kernel.is_accurate(precise)
 
     def maximize(self, about: Tree, stats: Stats) -> Estimate:
+        least = variance_floor(stats, self.min_variance)
         if self.prior is not None:
             stats = gaussian_prior.add_prior(self.prior, self.structure, about.plain, stats)
         if "mean" in (self.fixed or {}):
-            best = estimate_about(self.structure, about, stats, self.min_variance, self._pins(about))
+            best = estimate_about(self.structure, about, stats, least, self._pins(about))
         else:
-            best = estimate(self.structure, about, stats, self.min_variance)
+            best = estimate(self.structure, about, stats, least)
         if not self.fixed:
             return best
         floored = jnp.where(self._free_matrices(about), best.floored, 0)
@@ -110,6 +116,13 @@ class Elliptical(Family):
 
     def witnesses(self, x: Tree) -> Tree:
         return largest_sizes(x, self.missing) if isinstance(x, Array) else x
+
+    def measured(self, x: Tree) -> Tree:
+        return x
+
+    def spread(self, params: Tree) -> Tree:
+        plain = params.plain
+        return Spread(plain.mean, jnp.sqrt(plain.variance), plain.scale)
 
     def sample(self, params: Tree, z: Array, key: Array, given: Tree) -> Tree:
         return params.mean[z] + normal_offsets(params.plain, z, key)

@@ -17,28 +17,23 @@ from jaxem.families.gaussian_structures import NormalParams, ShapedParams, Struc
 
 
 def estimate(
-    structure: Structure, about: NormalParams, stats: Stats, min_variance: Array | None, mean: Array | None = None
+    structure: Structure, about: NormalParams, stats: Stats, least: Array | None, mean: Array | None = None
 ) -> Estimate:
-    """The best parameters of this structure, with covariances about `mean` if it is given."""
-    scatter, floored, rough = maximize(about.plain, stats, mean)
-    live, floor = is_live(stats["count"]), None
-    weights = jnp.where(live, stats["count"] / stats["count"].sum(), 0)
-    if min_variance is not None:
-        floor = jnp.log(jnp.maximum(jnp.asarray(min_variance, weights.dtype), jnp.finfo(weights.dtype).tiny))
+    """The best parameters of this structure, with covariances about `mean` if it is given.
 
-    params: NormalParams = scatter
-    if isinstance(about, ShapedParams):
-        params, resting = project(structure, about.replace(mean=scatter.mean), scatter, weights, floor)
-        floored = _inherited(structure, params, scatter, floored) | resting
-    elif floor is not None and scatter.slopes is None:
-        params = scatter.replace(log_scale=jnp.maximum(scatter.log_scale, floor / 2))
-        floored |= scatter.log_scale <= floor / 2
-    count = floored.sum(1)
+    `least` is each column's least variance. Structures that share only some parts take the smallest of them.
+    """
+    scatter, floored, rough = maximize(about.plain, stats, mean, least, enforce=structure.is_plain)
+    if not isinstance(about, ShapedParams):
+        return Estimate(scatter, floored.sum(1), rough)
+    live = is_live(stats["count"])
+    weights = jnp.where(live, stats["count"] / stats["count"].sum(), 0)
+    floor = None if least is None else jnp.log(jnp.maximum(least.min(), jnp.finfo(weights.dtype).tiny))
+    params, resting = project(structure, about.replace(mean=scatter.mean), scatter, weights, floor)
+    count = jnp.sum(_inherited(structure, params, scatter, floored) | resting, 1)
     if floor is not None and scatter.slopes is not None and not structure.is_rotated:
         params, count = _bounded(structure, params, count, scatter, weights, floor)
-    if not structure.is_plain:
-        params, count = _keep_empty(params, about, live), jnp.where(live, count, 0)
-    return Estimate(params, count, rough)
+    return Estimate(_keep_empty(params, about, live), jnp.where(live, count, 0), rough)
 
 
 def _inherited(structure: Structure, params: ShapedParams, scatter: GaussianParams, floored: Array) -> Array:
@@ -50,20 +45,19 @@ def _inherited(structure: Structure, params: ShapedParams, scatter: GaussianPara
 
 
 def _bounded(
-    structure: Structure, params: NormalParams, count: Array, scatter: GaussianParams, weights: Array, floor: Array
-) -> tuple[NormalParams, Array]:
+    structure: Structure, params: ShapedParams, count: Array, scatter: GaussianParams, weights: Array, floor: Array
+) -> tuple[ShapedParams, Array]:
     """Solve again with the bound on the eigenvalues, if it is broken. `count` is of the floored directions."""
-    covariance = params.covariance
-    margin = ldl(covariance - jnp.exp(floor) * jnp.eye(covariance.shape[-1], dtype=floor.dtype))[1]
-    if structure.is_plain:  # the scatter is pooled already
-        structure, scatter = Structure(*"VVV"), scatter.replace(mean=scatter.mean[: len(scatter.log_scale)])
+    covariance, least = params.covariance, jnp.exp(floor)
+    margin = ldl(covariance - least * jnp.eye(covariance.shape[-1], dtype=floor.dtype)[None])[1]
 
-    def solve(_: Tree) -> tuple[NormalParams, Array]:
+    def solve(_: Tree) -> tuple[ShapedParams, Array]:
         slopes, log_scale, resting = bound_eigenvalues(structure, scatter, weights, floor)
         return params.with_covariances(log_scale, slopes), jnp.maximum(count, resting.sum(1))
 
     # A margin that is lost in the rounding of the matrix proves nothing.
-    return when(jnp.any(margin <= 1e-4 * params.variance), solve, (params, count))
+    broken = jnp.any(margin <= 1e-4 * params.variance) & (least > 2 * jnp.finfo(least.dtype).tiny)
+    return when(broken, solve, (params, count))
 
 
 def _keep_empty(params: Tree, about: Tree, live: Array) -> Tree:
@@ -74,7 +68,7 @@ def _keep_empty(params: Tree, about: Tree, live: Array) -> Tree:
 
 
 def estimate_about(
-    structure: Structure, about: NormalParams, stats: Stats, min_variance: Array | None, pins: NormalParams
+    structure: Structure, about: NormalParams, stats: Stats, least: Array | None, pins: NormalParams
 ) -> Estimate:
     """`estimate`, with the leaves held that are not NaN in `pins`.
 
@@ -85,7 +79,7 @@ def estimate_about(
     live = is_live(stats["count"])[:, None]
     centroid = about.mean + about.plain.color(jnp.where(live, stats["first"] / jnp.where(live, mass, 1), 0))
     if structure.orientation == "I":
-        return estimate(structure, about, stats, min_variance, hold(centroid, pins.mean))
+        return estimate(structure, about, stats, least, hold(centroid, pins.mean))
 
     def sweep(state: tuple[Estimate, Array]) -> tuple[tuple[Estimate, Array], Array]:
         last, number = state
@@ -93,7 +87,7 @@ def estimate_about(
         mean = _conditional_mean(metric, pins.mean)
         if structure == tuple("VVV"):
             mean = jnp.where(number == 0, centroid, mean)
-        new = estimate(structure, about, stats, min_variance, mean)
+        new = estimate(structure, about, stats, least, mean)
         change = jnp.max(metric.whiten(mean - last.params.mean) ** 2)
         return (new.replace(floored=new.floored + unsolved.floored), number + 1), jnp.where(
             number == 0, jnp.inf, change

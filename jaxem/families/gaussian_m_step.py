@@ -1,7 +1,8 @@
 """The Gaussian M-step, with the variance floor as a constraint inside it.
 
-The likelihood factors into regressions of each column on those before it. The floor bounds their residual
-variances, the pivots of the covariance, so clipping them is the exact constrained maximum.
+The likelihood factors into regressions of each column on those before it. The floor that arithmetic needs bounds
+their residual variances, the pivots of the covariance, so clipping them is the exact constrained maximum. The floor
+of the data's resolution, or the user's, bounds the variance in every direction.
 """
 
 import jax.numpy as jnp
@@ -10,14 +11,19 @@ from jax import Array, lax
 from jaxem.core.kernel import Stats
 from jaxem.core.linalg import diagonal, ldl, matmul, unit_lower
 from jaxem.core.pytree import epsilon
+from jaxem.families.gaussian_floor import raise_to_floor
 from jaxem.families.gaussian_params import GaussianParams
 
 
-def maximize(about: GaussianParams, stats: Stats, mean: Array | None = None) -> tuple[GaussianParams, Array, Array]:
+def maximize(
+    about: GaussianParams, stats: Stats, mean: Array | None = None, least: Array | None = None, enforce: bool = True
+) -> tuple[GaussianParams, Array, Array]:
     """New parameters of the anchor's structure; which entries of `log_scale` are floored; and whether it was rough.
 
     The covariances are about `mean`, if it is given. `stats` may hold "mass", the total weight in the moments,
     where that is not "count". Scatter and pivots are in the anchor's whitened frame.
+
+    `least` is each column's least variance. Without `enforce`, the caller applies it.
     """
     eps, full = epsilon(about.mean), about.slopes is not None
     shares = stats["count"] / stats["count"].sum()
@@ -44,6 +50,8 @@ def maximize(about: GaussianParams, stats: Stats, mean: Array | None = None) -> 
     error = stats["error"][:, None] * per_count
     own, shared = lax.stop_gradient(least_scales(mean, jnp.maximum(variance, 0), shares))
     own, shared = (own / about.scale) ** 2, (shared / about.scale) ** 2
+    if least is not None:
+        shared = jnp.where(least[None] > 0, 0, shared)
     # One step cannot resolve a variance that is lost in the rounding of its own sums.
     floor = lax.stop_gradient(jnp.maximum(own, 64 * eps * squares + 4 * error))
 
@@ -57,8 +65,12 @@ def maximize(about: GaussianParams, stats: Stats, mean: Array | None = None) -> 
         )
         live = jnp.ones((1, 1), bool)
 
+    resting = jnp.zeros(floor.shape, bool)
+    if least is not None and enforce:
+        scatter, resting = _bounded(about, scatter, least, floor)
     lower, pivots = ldl(scatter, floor) if full else (None, scatter)
     pivots, floored = rest_on_floor(pivots, floor, shared, live)
+    floored = jnp.broadcast_to(floored | (resting & live), (len(floored), mean.shape[1]))
     log_scale = about.log_scale + jnp.where(live, 0.5 * jnp.log(pivots), 0)
     slopes = None
     if lower is not None:
@@ -69,12 +81,22 @@ def maximize(about: GaussianParams, stats: Stats, mean: Array | None = None) -> 
     return GaussianParams(mean, log_scale, slopes), floored, rough
 
 
+def _bounded(about: GaussianParams, scatter: Array, least: Array, ridge: Array) -> tuple[Array, Array]:
+    """The whitened scatter, raised to these least variances, and a mark for each direction that rests on them."""
+    if about.slopes is None:
+        least = (least if about.log_scale.shape[1] > 1 else least.min(keepdims=True))[None]
+        least *= jnp.exp(-2 * about.log_scale)
+        return jnp.maximum(scatter, least), (scatter <= least) & (least > 0)
+    scatter, count = raise_to_floor(scatter, about.whitening[: len(scatter)] * jnp.sqrt(least)[None, None], ridge)
+    return scatter, jnp.arange(scatter.shape[-1], dtype=jnp.int32)[None] < count[:, None]
+
+
 def rest_on_floor(pivots: Array, floor: Array, shared: Array, live: Array) -> tuple[Array, Array]:
     """Variances, relative to the anchor's, raised to their floor; and which ones of live components were."""
     floored = pivots <= floor
     # A column that no component can resolve is constant or copied. It gets the same variance in all, so that
     # it favours none, and a variance wide enough to drown its rounding errors. Widening could raise F.
-    redundant = jnp.all(floored | ~live, 0)
+    redundant = jnp.all(floored | ~live, 0, keepdims=True)
     floor = jnp.where(redundant, jnp.maximum(floor, jnp.minimum(shared, 1)), floor)
     return jnp.where(floored, floor, pivots), floored & live
 
@@ -89,11 +111,11 @@ def _outer(a: Array, b: Array, full: bool) -> Array:
 
 
 def least_scales(mean: Array, variance: Array, shares: Array) -> tuple[Array, Array]:
-    """Least standard deviations: (k, d) for each component, and (d,) for columns that are redundant in all."""
+    """Least standard deviations: (k, d) for each component, and (1, d) for columns that are redundant in all."""
     eps, least = epsilon(mean), 4 * float(jnp.finfo(mean.dtype).tiny) ** 0.5
-    centre = jnp.sum(shares[:, None] * mean, 0)
-    pooled = jnp.sum(shares[:, None] * (variance + (mean - centre) ** 2), 0)
+    centre = jnp.sum(shares[:, None] * mean, 0, keepdims=True)
+    pooled = jnp.sum(shares[:, None] * (variance + (mean - centre) ** 2), 0, keepdims=True)
     magnitude = jnp.sqrt(pooled + centre**2)
     resolution = 2 * eps * jnp.maximum(jnp.abs(mean), eps * magnitude)
     own = jnp.maximum(jnp.maximum(resolution, eps ** (2 / 3) * jnp.sqrt(variance)), least)
-    return own, jnp.maximum(jnp.sqrt(8 * eps * pooled), 1024 * eps * magnitude)
+    return own, jnp.maximum(jnp.sqrt(1024 * eps * pooled), 1024 * eps * magnitude)

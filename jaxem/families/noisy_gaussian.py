@@ -142,6 +142,12 @@ class NoisyGaussian(Elliptical):
             faults["has a cell with no noise whose row of the projection is all 0"] = blind.any(1)
         return super().faults(values) | faults
 
+    def measured(self, x: Observed) -> None:
+        """The known noise keeps the likelihood bounded, and the noiseless rows are not what was recorded."""
+
+    def spread(self, params: NormalParams) -> None:
+        return None
+
     def given(self, x: Observed) -> Tree:
         return x[1] if len(x) == 2 else x[1:]
 

@@ -169,6 +169,20 @@ class Product(Family):
         family = self.replace(families={name: part[0] for name, part in parts.items()})
         return family, {name: part[1] for name, part in parts.items()}
 
+    def for_posterior(self, params: Named, x: Named) -> Named:
+        return self._each("for_posterior", params, x)
+
+    # The resolution of the data.
+
+    def measured(self, x: Named) -> Named:
+        return self._each("measured", x)
+
+    def with_floor(self, stats: Stats, floor: Named | None) -> Stats:
+        return stats if floor is None else stats | {"members": self._each("with_floor", stats["members"], floor)}
+
+    def spread(self, params: Named) -> Named:
+        return self._each("spread", params)
+
     # Starts.
 
     def blank(self, x: Named, weights: Array, k: int, key: Array) -> Named:

@@ -167,6 +167,9 @@ class StudentT(Elliptical):
     def log_prior(self, params: StudentParams) -> Array | float:
         return super().log_prior(params.normal)
 
+    def spread(self, params: StudentParams) -> Tree:
+        return super().spread(params.normal)
+
     def sample(self, params: StudentParams, z: Array, key: Array, given: None) -> Array:
         direction, radius = jax.random.split(key)
         half = params.df[z] / 2

@@ -1,28 +1,31 @@
 """The one loop: step an algorithm until a stopping rule or a failure ends the run."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxem.algorithms.base import Algorithm, State
+from jaxem.core.control import any_lane, array_module, compiled, fetch, placeholder
+from jaxem.core.latent import Guide
 from jaxem.core.model import Model
 from jaxem.core.pytree import Node, Tree, all_finite, select, static
 from jaxem.fitting.progress import show_step
-from jaxem.fitting.result import Result, Status
-from jaxem.fitting.soundness import common_floors
+from jaxem.fitting.result import Flaw, Result, Status
 from jaxem.fitting.stopping import Progress, Rule, default_tolerance, measure
 
 RUNNING = -1
 
+_PAUSE = 0.25  # seconds after which a plain call returns to Python, where Ctrl-C can reach it
+_FIRST_CELLS = 2**24  # how much data the steps before the first pause may read
+
 
 class Plan(Node):
-    """The options of a run, as `fit` describes them. A negative `tol` stands for the default.
-
-    Where `hasty` holds, a search of large data only sizes the model up, and stops well short of convergence.
-    """
+    """The options of a run, as `fit` describes them. A negative `tol` stands for the default."""
 
     algorithm: Algorithm
     tol: Any
@@ -31,7 +34,6 @@ class Plan(Node):
     history: int = static(default=0)
     record: Callable[[Tree], Tree] | None = static(default=None)
     progress: bool = static(default=False)
-    hasty: Any = None
 
 
 class Run(Node):
@@ -50,10 +52,49 @@ class Run(Node):
     recorded: Tree
 
 
+class Start(Node):
+    """Where a run begins.
+
+    Attributes:
+        number: Which of a fit's own starts this is. None for parameters that the user gave.
+        guide: A partition that the first steps hold the units in, if `guided`. `params` are then just an anchor.
+    """
+
+    params: Tree
+    number: Any = None
+    guide: Guide | None = None
+    guided: Any = np.True_
+
+
+class Outcome(Node):
+    """A run that has ended.
+
+    Attributes:
+        energy: F at its parameters, once `scored`.
+        shares, floored: (k,) as in `State`.
+    """
+
+    result: Result
+    energy: Any
+    log_prior: Any
+    shares: Array
+    floored: Array
+
+
+def common_floors(floored: Array, among: Array) -> Array:
+    """In how many directions all these components rest on a floor. Those are the data's fault, not the fit's."""
+    return jnp.min(jnp.where(among, floored, jnp.iinfo(floored.dtype).max))
+
+
+def guided_steps(model: Model) -> int:
+    """How many steps of the default algorithm fit a model to a partition."""
+    return 1 if model.exact else 20
+
+
 def begin(model: Model, rows: Any, params: Tree, key: Array | None, plan: Plan) -> Run:
     """A run that has taken no step."""
     state = plan.algorithm.init(model, params, rows, key=key)
-    status = jnp.where(rows.valid, jnp.where(plan.max_steps > 0, RUNNING, Status.MAX_STEPS), Status.INVALID_DATA)
+    status = jnp.where(rows.valid, jnp.where(plan.max_steps > 0, RUNNING, Status.MAX_STEPS.value), Status.INVALID_DATA.value)
 
     def blank(leaf: Any) -> Array:
         filler = jnp.nan if jnp.issubdtype(leaf.dtype, jnp.inexact) else 0
@@ -86,9 +127,8 @@ def advance(model: Model, rows: Any, run: Run, plan: Plan, to_beat: Array | None
     }
     if to_beat is not None:
         lags = new.energy - 10 * jnp.maximum(new.remaining, old.remaining / 4) > to_beat
-        # A run can crawl along a floor for thousands of steps, and would rank behind a sound one anyway.
-        spike = new.floored > common_floors(new.floored, model.active)
-        verdicts[Status.DROPPED] = lags | (jnp.isfinite(to_beat) & (steps > 100) & jnp.any(spike & model.active))
+        # A run can crawl along a floor for thousands of steps, and would seldom win for all that.
+        verdicts[Status.DROPPED] = lags | (jnp.isfinite(to_beat) & (steps > 100) & jnp.any(new.floored > 0))
     status = jnp.int32(RUNNING)
     for verdict, holds in reversed(verdicts.items()):
         status = jnp.where(holds, jnp.int32(verdict), status)
@@ -102,14 +142,22 @@ def advance(model: Model, rows: Any, run: Run, plan: Plan, to_beat: Array | None
     return Run(new, select(finite & ~rose, old.params, run.checked), progress, steps, status, history, recorded)
 
 
-def conclude(model: Model, rows: Any, run: Run) -> Result:
-    """The result of a run that has ended, still without its log-likelihood."""
-    state = run.state
-    failed = (run.status == Status.NON_FINITE) | (run.status == Status.DECREASED)
-    empty = state.shares * rows.observations < 1e-3
-    return Result(
-        params=select(failed | (run.status == Status.INVALID_DATA), run.checked, state.params),
-        log_likelihood=jnp.full_like(state.energy, jnp.nan),
+def _has_failed(run: Run) -> Array:
+    return (run.status >= Status.DECREASED.value) & (run.status <= Status.INVALID_DATA.value)
+
+
+def last_sound(run: Run) -> Tree:
+    """The parameters that a run ends with."""
+    return select(_has_failed(run), run.checked, run.state.params)
+
+
+def conclude(model: Model, rows: Any, run: Run) -> Outcome:
+    """The outcome of a run that has ended, still without its log-likelihood."""
+    state, unknown = run.state, np.array(np.nan, run.state.energy.dtype)
+    params, empty = last_sound(run), state.shares * rows.observations < 1e-3
+    result = Result(
+        params=params,
+        log_likelihood=unknown,
         status=run.status,
         num_steps=run.steps,
         num_passes=jnp.ceil(state.passes).astype(jnp.int32),
@@ -117,27 +165,90 @@ def conclude(model: Model, rows: Any, run: Run) -> Result:
         history=run.history,
         recorded=run.recorded,
         runs=None,
-        flaw=jnp.where(failed | (run.status >= Status.INVALID_DATA), 3, 0).astype(jnp.int32),
+        flaw=jnp.where(_has_failed(run), np.int32(Flaw.FAILED), np.int32(Flaw.SOUND)),
     )
+    return Outcome(result, unknown, jnp.asarray(model.log_prior(params), unknown.dtype), state.shares, state.floored)
 
 
-def finish(model: Model, rows: Any, result: Result, known: Array | None = None) -> tuple[Result, Array]:
-    """The result with its log-likelihood, unless that is `known`; and F there."""
-    log_likelihood = model.log_likelihood(result.params, rows) if known is None else known
-    log_likelihood = jnp.where(rows.valid, log_likelihood, jnp.nan)
-    broken = rows.valid & model.has_likelihood & ~jnp.isfinite(log_likelihood)
-    status, flaw = (
-        jnp.where(broken, jnp.int32(Status.NON_FINITE), result.status),
-        jnp.where(broken, 3, result.flaw),
-    )
-    energy = -(log_likelihood + model.log_prior(result.params)) / rows.total
-    return result.replace(log_likelihood=log_likelihood, status=status, flaw=flaw), energy
+def finish(model: Model, rows: Any, outcome: Outcome) -> Outcome:
+    """The outcome with its log-likelihood, which takes a pass."""
+    return scored(model, rows, outcome, _log_likelihood(model, outcome.result.params, rows))
 
 
-def drive(model: Model, rows: Any, params: Tree, key: Array | None, plan: Plan, to_beat: Array | None = None) -> Run:
-    """Run from `params` to the end."""
-    return lax.while_loop(
-        lambda run: run.status == RUNNING,
-        lambda run: advance(model, rows, run, plan, to_beat),
-        begin(model, rows, params, key, plan),
-    )
+@compiled()
+def _log_likelihood(model: Model, params: Tree, rows: Any) -> Array:
+    return model.log_likelihood(params, rows)
+
+
+def scored(model: Model, rows: Any, outcome: Outcome, log_likelihood: Array) -> Outcome:
+    """The outcome with this log-likelihood."""
+    result = outcome.result
+    known = fetch((log_likelihood, rows.valid, rows.total, outcome.log_prior, result.status, result.flaw))
+    xp, (log_likelihood, valid, total, log_prior, status, flaw) = array_module(known), known
+    log_likelihood = xp.where(valid, log_likelihood, np.nan)
+    broken = valid & model.has_likelihood & ~xp.isfinite(log_likelihood)
+    status, flaw = xp.where(broken, np.int32(Status.NON_FINITE), status), xp.where(broken, np.int32(Flaw.FAILED), flaw)
+    result = result.replace(log_likelihood=log_likelihood, status=status, flaw=flaw)
+    return outcome.replace(result=result, energy=-(log_likelihood + log_prior) / total)
+
+
+def drive(model: Model, rows: Any, start: Start, key: Array | None, plan: Plan, to_beat: Any = None) -> Outcome:
+    """Run from the start to the end. A plain call pauses now and then, which changes nothing else."""
+    xp, dtype = array_module(rows, start), rows.total.dtype
+    # One type for each number, so that all runs share one compiled loop.
+    plan = plan.replace(tol=xp.asarray(plan.tol, dtype), max_steps=xp.asarray(plan.max_steps, np.int32))
+    arguments = model, rows, start, key, plan, None if to_beat is None else xp.asarray(to_beat, dtype)
+    if xp is jnp:
+        return _proceed(*arguments, None, None)[1]
+    run = placeholder(_unbegun.eval_shape(model, rows, start.params, key, plan))  # type: ignore[attr-defined]
+    steps = min(max(_FIRST_CELLS // max(sum(leaf.size for leaf in jax.tree.leaves((rows, start))), 1), 2), 64)
+    while True:
+        began = time.perf_counter()
+        run, outcome = _proceed(*arguments, run, np.int32(steps))
+        if int(run.status) != RUNNING:
+            return outcome
+        steps = int(min(max(steps * _PAUSE / (time.perf_counter() - began), 1), 16 * steps, 2**20))
+
+
+_unbegun = compiled()(begin)
+
+
+@compiled()
+def _proceed(
+    model: Any, rows: Any, start: Start, key: Any, plan: Plan, to_beat: Any, paused: Run | None, steps: Any
+) -> tuple[Run, Outcome]:
+    """The compiled loop. It goes on with the `paused` run if that is `RUNNING`, and takes at most `steps` steps."""
+    resumes = False if paused is None else paused.status == RUNNING
+    if start.number is not None and key is not None:
+        key = jax.random.fold_in(key, start.number)
+
+    def run_from(params: Tree, rows: Any, plan: Plan, to_beat: Any, steps: Any) -> Run:
+        run = begin(model, rows, params if start.number is None else model.loosen(params), key, plan)
+        run = run if paused is None else select(resumes, paused, run)
+        until = None if steps is None else run.steps + steps
+
+        def goes_on(run: Run) -> Array:
+            return (run.status == RUNNING) & (until is None or run.steps < until)
+
+        return lax.while_loop(goes_on, lambda run: advance(model, rows, run, plan, to_beat), run)
+
+    def phase(number: Array, carry: tuple[Tree, Run]) -> tuple[Tree, Run]:
+        """First the steps that are held to the partition, then the free run. One loop serves both."""
+        guiding, guide = number == 0, start.guide
+        assert guide is not None
+        weights = None if guide.weights is None else jnp.where(guiding, guide.weights, 1)
+        seen = model.guided(rows, Guide(guide.owner, guide.held & guiding, guide.closed & guiding, weights))
+        limit = guided_steps(model)
+        own = plan.replace(tol=jnp.where(guiding, 0, plan.tol), max_steps=jnp.where(guiding, limit, plan.max_steps))
+        bar = None if to_beat is None else jnp.where(guiding, jnp.inf, to_beat)
+        run = run_from(carry[0], seen, own, bar, None if steps is None else jnp.where(guiding, limit, steps))
+        return select(guiding & guided, model.after_guide(last_sound(run), rows, key), carry[0]), run
+
+    if start.guide is None:
+        run = run_from(start.params, rows, plan, to_beat, steps)
+    else:
+        guided = start.guided & ~jnp.asarray(resumes)
+        anchor = select(guided, model.constrain(model.before_guide(start.params)), start.params)
+        run = begin(model, rows, start.params, key, plan) if paused is None else paused
+        run = lax.fori_loop(jnp.where(any_lane(guided), 0, 1), 2, phase, (anchor, run))[1]
+    return run, conclude(model, rows, run)

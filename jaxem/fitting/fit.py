@@ -1,5 +1,6 @@
 """`fit` and `init`: options are checked here, and the work is handed to the driver."""
 
+import dataclasses
 import functools
 import numbers
 from collections.abc import Callable
@@ -14,25 +15,27 @@ from jaxem.algorithms.default import default_algorithm, with_draws
 from jaxem.algorithms.em import EM
 from jaxem.algorithms.gradient import Gradient
 from jaxem.algorithms.squarem import Squarem
-from jaxem.core.control import QUICK_CODE, compiled, is_concrete, runs_now
-from jaxem.core.data import Data
+from jaxem.core.control import array_module, compiled, fetch, is_concrete, runs_now
+from jaxem.core.data import Data, Reread, refuse_destroyed
 from jaxem.core.entry import as_key, enter, explain, is_false, over_rows, read
-from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
 from jaxem.core.names import names_in, with_names
-from jaxem.core.options import positive_integer
+from jaxem.core.options import one_of, positive_integer
+from jaxem.core.padding import Padded, Widened
 from jaxem.core.pytree import Tree
 from jaxem.core.shards import Layout, layout_of, varying_axes
-from jaxem.fitting.driver import Plan, conclude, drive, finish
+from jaxem.fitting import precision
+from jaxem.fitting.driver import Plan, Start, drive, finish
 from jaxem.fitting.implicit import with_implicit_derivative
 from jaxem.fitting.lanes import in_lanes, side_by_side
 from jaxem.fitting.progress import require_tqdm, show_end
-from jaxem.fitting.restarts import restart
 from jaxem.fitting.result import Result, Runs, Status, warn_of_trouble
-from jaxem.fitting.search import search
-from jaxem.fitting.starts import first_sample, make_start, method_number
+from jaxem.fitting.search.explore import first_start, restart, search
+from jaxem.fitting.search.problem import Problem
+from jaxem.fitting.search.settings import METHODS
 from jaxem.fitting.stopping import RULES, Rule
-from jaxem.fitting.unrolled import unroll, unroll_start
+from jaxem.fitting.survey import Survey, survey
+from jaxem.fitting.unrolled import guided_start, unroll, unroll_start
 
 _PLAIN_RESTARTS = 8  # where the search cannot serve: for a model without components, and for unrolled derivatives
 
@@ -40,7 +43,7 @@ _PLAIN_RESTARTS = 8  # where the search cannot serve: for a model without compon
 class _Options(NamedTuple):
     """What a fit is compiled for. `unrolled` is the most steps to differentiate, or None for implicit derivatives."""
 
-    method: int | None
+    method: str | None
     restarts: int | None
     unrolled: int | None
     axis_name: Any
@@ -89,28 +92,31 @@ def fit(
         ValueError: For bad options, shapes or values. Under `jit` or `vmap`, bad values give the status
             `INVALID_DATA` instead.
     """
-    if derivative == "unrolled" and algorithm is None:
-        algorithm = EM()  # the length of an extrapolation is not a smooth function of the data
-    algorithm = default_algorithm(model) if algorithm is None else algorithm
-    plan = make_plan(algorithm, tol, max_steps, stop, history, record, progress)
-    result = fit_to_plan(model, data, plan, key, init, restarts, derivative, axis_name)
+    options = {"algorithm": algorithm, "tol": tol, "max_steps": max_steps, "stop": stop, "history": history}
+    options |= {"record": record, "progress": progress}
+    result = fit_quietly(model, data, key, init, restarts, derivative, axis_name, **options)
     if is_concrete(result):
-        warn_of_trouble(result, fixed_length=tol is not None and is_concrete(tol) and tol == 0)
+        warn_of_trouble(model, result, fixed_length=tol is not None and is_concrete(tol) and tol == 0)
     return result
 
 
-def fit_to_plan(
+def fit_quietly(
     model: Model,
     data: Any,
-    plan: Plan,
     key: Any = None,
     init: Any = None,
     restarts: int | None = None,
     derivative: str = "implicit",
     axis_name: Any = None,
+    algorithm: Algorithm | None = None,
+    **run_options: Any,
 ) -> Result:
     """`fit` without its warnings."""
-    data = read(model, data, names := names_in(init))
+    reread = functools.partial(read, model, data, names := names_in(init))
+    data = reread()
+    if algorithm is None:  # the length of an extrapolation is not a smooth function of the data
+        algorithm = EM() if derivative == "unrolled" else default_algorithm(model)
+    plan = make_plan(algorithm, **run_options)
     if derivative not in ("implicit", "unrolled"):
         raise ValueError(f'derivative must be "implicit" or "unrolled", not {derivative!r}.')
     plan = plan.replace(algorithm=with_draws(model, plan.algorithm))
@@ -121,19 +127,26 @@ def fit_to_plan(
     _check_axes(model, plan, data, (model, start, key), axis_name)
 
     layout = layout_of(data) if axis_name is None else None
-    arguments = model, data, start, key, plan, _Options(method, restarts, unrolled, axis_name), layout
-    searches = start is None and restarts is None
-    result = (_fit_tiny if searches and wants_quick_code(model, data) and runs_now(arguments) else _fit)(*arguments)
+    options = _Options(method, restarts, unrolled, axis_name)
+    refuse_destroyed(data, reread)
+    if layout is None and axis_name is None and unrolled is None and runs_now((model, data, start, key, plan)):
+        return with_names(_fit_now(model, data, reread, start, key, plan, options), names)
+    result = _fit(model, data, start, key, plan, options, layout)
     if is_concrete(result) and int(result.status) == Status.INVALID_DATA:
         explain(model, data)
     return with_names(result, names)
 
 
-def read_start(init: Any, key: Any, restarts: Any, plan: Plan) -> tuple[Tree, Any, int | None, int | None]:
+def fit_sample(model: Model, sample: Data, key: Array, plan: Plan, method: str | None, restarts: int | None) -> Result:
+    """A plain fit to data that have been read already."""
+    return _fit_now(model, sample, lambda: sample, None, key, plan, _Options(method, restarts, None, None))
+
+
+def read_start(init: Any, key: Any, restarts: Any, plan: Plan) -> tuple[Tree, Any, str | None, int | None]:
     """`(start, key, method, restarts)`, checked against each other."""
     if isinstance(init, Result):
         raise ValueError("init must be parameters or the name of a method. To go on from a fit, pass result.params.")
-    start, method = (None, method_number(init)) if init is None or isinstance(init, str) else (init, None)
+    start, method = (None, _method(init)) if init is None or isinstance(init, str) else (init, None)
     if restarts is not None:
         restarts = positive_integer(restarts, "restarts")
     if start is not None and restarts not in (None, 1):
@@ -144,8 +157,12 @@ def read_start(init: Any, key: Any, restarts: Any, plan: Plan) -> tuple[Tree, An
     return start, None, method, restarts
 
 
+def _method(name: str | None) -> str | None:
+    return None if name is None else one_of(name, METHODS, "The starting method")
+
+
 def make_plan(
-    algorithm: Any, tol: Any, max_steps: Any, stop: Rule, history: int, record: Any, progress: bool = False
+    algorithm: Any, tol: Any = None, max_steps: Any = None, stop: Rule = "gain", history: int = 0, record: Any = None, progress: bool = False
 ) -> Plan:
     """The options of a run, checked. Numbers get one type each, so that changing them compiles nothing."""
     algorithm = Squarem() if algorithm is None else algorithm
@@ -190,35 +207,77 @@ def _check_axes(model: Model, plan: Plan, data: Data, shared: Tree, axis_name: A
         raise ValueError("This fit takes gradients, which add over shards only in a shard_map with check_vma=True.")
 
 
+def _fit_now(
+    model: Model,
+    data: Data,
+    reread: Reread,
+    start: Tree,
+    key: Any,
+    plan: Plan,
+    options: _Options,
+) -> Result:
+    """A plain call: padded, and steered from Python."""
+    padded = model.padded(data, coarse=start is None) if plan.algorithm.whole_passes else Padded(data)
+    # A user's own functions must see the model's own parameters.
+    widens = start is None and plan.record is None and not callable(plan.stop)
+    widened = padded.widened(model) if widens else Widened(model)
+    start, problem = _pose(model, data, widened, padded, start, key)
+    result = solve(problem, start, plan, options.method, options.restarts)
+    suspect = precision.is_suspect(widened.model, result, problem.survey.active)
+    result = result.narrowed(widened)
+    if suspect:
+        precision.refuse_blurred(model, result.params, data, reread)
+    return result
+
+
+def _pose(model: Any, data: Data, widened: Widened, padded: Padded, start: Tree, key: Any) -> tuple[Tree, Problem]:
+    """The start and the problem of a plain call. Bad input is refused here, before the long compilation."""
+    try:
+        start, rows, found = _enter(widened.model, start, padded.data, None, padded.filled)
+    except ValueError:
+        _enter.eval_shape(model, start, data, None, None)  # type: ignore[attr-defined]  # says it in the user's shapes
+        raise
+    found, floors = fetch((found, jax.tree.leaves(getattr(rows, "floor", None))))
+    problem = Problem.of(widened.model, rows, found, key, padded.shape)
+    if start is None:
+        require_enough(model, problem)
+    if not found.valid:
+        explain(model, data)
+    if floors and not any(floor.any() for floor in floors):  # continuous data: compile no code for a floor
+        problem = dataclasses.replace(problem, rows=rows.replace(floor=None))
+    return start, problem
+
+
+@compiled("axis_name")
+def _enter(model: Model, start: Tree, data: Data, axis_name: Any, filled: Any) -> tuple[Tree, Any, Survey]:
+    start, rows = enter(model, start, data, axis_name, filled=filled)
+    return start, *survey(model, rows, start)
+
+
 @compiled("options", "layout")
 def _fit(
     model: Model, data: Data, start: Tree, key: Any, plan: Plan, options: _Options, layout: Layout | None
 ) -> Result:
+    """The whole fit as one program, for a transformation or for sharded rows."""
+
     def local(model: Model, data: Data, start: Tree, key: Any, plan: Plan, axis_name: Any) -> Result:
-        start, rows = enter(model, start, data, axis_name or options.axis_name)
+        start, rows, found = _enter(model, start, data, axis_name or options.axis_name, None)
+        problem = Problem.of(model, rows, found, key)
         if start is None:
-            rows = require_enough(model, rows)
-        result = _differentiable(model, rows, start, key, plan, options)
-        if plan.progress:
-            show_end(-(result.log_likelihood + model.log_prior(result.params)) / rows.total, rows)
-        return result
+            require_enough(model, problem)
+        return precision.marked(model, _differentiable(problem, start, plan, options))
 
     return over_rows(local, layout, model, data, start, key, plan)
 
 
-_fit_tiny = compiled("options", "layout", options=QUICK_CODE)(_fit)
-
-
-def wants_quick_code(model: Model, data: Data) -> bool:
-    """Whether a search would take milliseconds, against the seconds of its compilation."""
-    return isinstance(model, ComponentModel) and model.exact and model.is_tiny(data)
-
-
-def _differentiable(model: Model, rows: Any, start: Tree, key: Any, plan: Plan, options: _Options) -> Result:
-    method, restarts, unrolled, _ = options
+def _differentiable(problem: Problem, start: Tree, plan: Plan, options: _Options) -> Result:
+    (method, restarts, unrolled, _), model, rows, key = options, problem.model, problem.rows, problem.key
 
     def best(restarts: int | None) -> tuple[Result, bool]:
-        return in_lanes(functools.partial(solve, method=method, restarts=restarts), model, rows, start, key, plan)
+        def one(model: Model, rows: Any, start: Tree, found: Survey, key: Any, plan: Plan) -> Result:
+            return solve(Problem.of(model, rows, found, key), start, plan, method, restarts)
+
+        return in_lanes(one, model, rows, start, problem.survey, key, plan)
 
     if unrolled is None:
         result, closures = best(restarts)
@@ -226,52 +285,60 @@ def _differentiable(model: Model, rows: Any, start: Tree, key: Any, plan: Plan, 
     if start is not None:
         return unroll(model, rows, start, key, plan, unrolled)
     found = None if restarts == 1 else best(restarts or _PLAIN_RESTARTS)[0]
-    return unroll_start(model, rows, key, plan, unrolled, method, found)
+    return unroll_start(problem, plan, unrolled, method, found)
 
 
-def solve(
-    model: Model, rows: Any, start: Tree, key: Any, plan: Plan, method: int | None, restarts: int | None
-) -> Result:
+def solve(problem: Problem, start: Tree, plan: Plan, method: str | None, restarts: int | None) -> Result:
     """One run from `start`, or the best of those from starts of the library's making."""
-    rows = side_by_side(model, rows)
+    model, xp = problem.model, array_module(problem.survey)
+    plan = plan.replace(tol=xp.where(plan.tol < 0, problem.survey.tolerance, problem.number(plan.tol)))
     if start is not None:
-        result = finish(model, rows, conclude(model, rows, drive(model, rows, start, key, plan)))[0]
-        return result.replace(runs=Runs(result.log_likelihood[None], result.status[None]))
-    if restarts is None and isinstance(model, ComponentModel):
-        return search(model, rows, key, plan, method)
-    return restart(model, rows, key, plan, method, restarts or _PLAIN_RESTARTS)
+        rows = side_by_side(model, problem.rows)
+        outcome = finish(model, rows, drive(model, rows, Start(start), problem.key, plan))
+        outcome = outcome.replace(result=outcome.result.replace(runs=Runs.of_one(outcome.result)))
+    elif restarts is None and model.num_components:
+        outcome = search(problem, plan, method)
+    else:
+        outcome = restart(problem, plan, method, restarts or _PLAIN_RESTARTS)
+    if plan.progress:
+        show_end(outcome.energy, problem.rows)
+    return outcome.result
 
 
 def init(model: Model, data: Any, *, key: Array, method: str = "kmeans") -> Tree:
     """Starting parameters, by "kmeans", "kmeans++", "random_rows" or "random_partition"."""
-    data = read(model, data, names := names_in(None))
-    params, valid = _init(model, data, as_key(key, "init"), method_number(method), layout_of(data))
+    reread = functools.partial(read, model, data, names := names_in(None))
+    data, key, known = reread(), as_key(key, "init"), _method(method)
+    refuse_destroyed(data, reread)
+    if (layout := layout_of(data)) is None and runs_now((model, data, key)):
+        padded = model.padded(data, coarse=True)
+        widened = padded.widened(model)
+        return with_names(widened.narrow(first_start(_pose(model, data, widened, padded, None, key)[1], known)), names)
+    params, valid = _init(model, data, key, known, layout)
     if is_false(valid):
         explain(model, data)
     return with_names(params, names)
 
 
 @compiled("method", "layout")
-def _init(model: Model, data: Data, key: Array, method: int | None, layout: Layout | None) -> tuple[Tree, Array]:
+def _init(model: Model, data: Data, key: Array, method: str | None, layout: Layout | None) -> tuple[Tree, Array]:
     def local(model: Model, data: Data, key: Array, axis_name: Any) -> tuple[Tree, Array]:
-        rows = require_enough(model, enter(model, None, data, axis_name)[1])
-        sample = first_sample(model, rows, key) if isinstance(model, ComponentModel) else rows
-        return make_start(model, sample, jax.random.fold_in(key, 0), method, jnp.int32(0)), rows.valid
+        _, rows, found = _enter(model, None, data, axis_name, None)
+        require_enough(model, problem := Problem.of(model, rows, found, key))
+        return guided_start(problem, method, jnp.int32(0)), rows.valid
 
     return over_rows(local, layout, model, data, key)
 
 
-def require_enough(model: Model, rows: Any) -> Any:
+def require_enough(model: Any, problem: Problem) -> None:
     """A start needs a row for each component."""
-    if not isinstance(model, ComponentModel):
-        return rows
-    units = jax.eval_shape(model.units, rows)
-    n, family = len(units.weights), model.family
+    if not model.num_components or problem.rows.axis_name is not None:
+        return
+    n, family = problem.units, model.family
     # A few very long rows would take minutes to collapse.
     regular = family.prior is not None or family.fixed or getattr(family, "min_variance", None) is not None
-    if rows.axis_name is None and (n < model.num_components or (family.min_rows(units.x) > 50 * n and not regular)):
+    if n < problem.k or (problem.survey.min_rows > 50 * n and not regular):
         raise ValueError(
-            f"The data have {n} rows: too few for {model.num_components} components of this family. "
+            f"The data have {n} rows: too few for {problem.k} components of this family. "
             "Observations go in rows; if they are in columns, transpose the array."
         )
-    return rows.replace(valid=rows.valid & (rows.count >= model.active.sum()))

@@ -63,6 +63,7 @@ def _batched(solve: Callable[..., T]) -> Callable[..., T]:
     function = jax.custom_batching.custom_vmap(solve)
 
     @function.def_vmap
+    @jax.default_matmul_precision("highest")  # the rule is traced later, outside the caller's context
     def rule(count: int, batched: list[Any], *args: Any) -> tuple[T, Any]:
         leaves, structure = jax.tree.flatten(args)
         mapped = [leaf if flag else None for leaf, flag in zip(leaves, jax.tree.leaves(batched), strict=True)]

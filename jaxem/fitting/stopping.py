@@ -12,11 +12,17 @@ from jaxem.core.pytree import Node, epsilon, subtract
 
 Rule = str | Callable[[State, State], Array]
 RULES = ("gain", "energy", "params", "weights")
+_SMALL_MODEL = 400  # parameters
 
 
-def default_tolerance(rows: Any) -> Array:
-    """A few thousandths of a nat in all, so that about 0.01 is left when the estimate is too hopeful."""
-    return jnp.maximum(0.003 / rows.observations, epsilon(rows.total) ** 1.5)
+def default_tolerance(rows: Any, num_params: Any = 0) -> Array:
+    """A few thousandths of a nat in all, so that about 0.01 is left when the estimate is too hopeful.
+
+    The maximum of p parameters varies by √(p / 2) nats from one sample to the next, so a large model stops sooner.
+    """
+    size = jnp.asarray(num_params, rows.total.dtype)
+    nats = jnp.maximum(jnp.minimum(0.003 * (size / _SMALL_MODEL) ** 2, jnp.sqrt(size) / 4), 0.003)
+    return jnp.maximum(nats / rows.observations, epsilon(rows.total) ** 1.5)
 
 
 def measure(rule: Rule, model: Model, rows: Any, old: State, new: State) -> Array:

@@ -6,17 +6,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem.algorithms.default import default_algorithm
 from jaxem.core.control import when
-from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
 from jaxem.core.pytree import Tree
-from jaxem.fitting.driver import RUNNING, Plan, Run, advance, begin, conclude, finish
+from jaxem.fitting.driver import RUNNING, Plan, Run, advance, begin, conclude, finish, guided_steps, last_sound
 from jaxem.fitting.result import Result, Runs
-from jaxem.fitting.starts import first_sample, make_start
+from jaxem.fitting.search.explore import fresh_move
+from jaxem.fitting.search.problem import Problem
 
 
 def unroll(model: Model, rows: Any, start: Tree, key: Array | None, plan: Plan, length: int) -> Result:
-    """A run of at most `length` steps that reverse mode can follow. It stores each step's state, but no pass."""
+    """A run of at most `length` steps that reverse mode can follow."""
+    result = finish(model, rows, conclude(model, rows, _steps(model, rows, start, key, plan, length))).result
+    return result.replace(runs=Runs.of_one(result))
+
+
+def _steps(model: Model, rows: Any, start: Tree, key: Array | None, plan: Plan, length: int) -> Run:
+    """Reverse mode stores each step's state, but no pass."""
 
     def step(run: Run) -> Run:
         run = advance(model, rows, run, plan)
@@ -29,17 +36,26 @@ def unroll(model: Model, rows: Any, start: Tree, key: Array | None, plan: Plan, 
     def step_if_running(run: Run, _: None) -> tuple[Run, None]:
         return when(run.status == RUNNING, step, run), None
 
-    run = lax.scan(step_if_running, begin(model, rows, start, key, plan), length=length)[0]
-    result = finish(model, rows, conclude(model, rows, run))[0]
-    return result.replace(runs=Runs(result.log_likelihood[None], result.status[None]))
+    return lax.scan(step_if_running, begin(model, rows, start, key, plan), length=length)[0]
 
 
-def unroll_start(
-    model: Model, rows: Any, key: Array, plan: Plan, length: int, method: int | None, found: Result | None
-) -> Result:
+def guided_start(problem: Problem, method: str | None, number: Array) -> Tree:
+    """The start of this number, made by steps that reverse mode can follow."""
+    model, key = problem.model, jax.random.fold_in(problem.key, number)
+    if not model.num_components:
+        return model.start(problem.rows, key)
+    sample = problem.sample()
+    start = problem.start(sample, number, fresh_move(problem, sample, method, number))
+    assert start.guide is not None
+    held, steps = model.guided(sample.rows, lax.stop_gradient(start.guide)), guided_steps(model)
+    anchor = model.loosen(model.before_guide(start.params))
+    run = _steps(model, held, anchor, key, Plan(default_algorithm(model), 0.0, steps), steps)
+    return model.loosen(model.after_guide(last_sound(run), sample.rows, key))
+
+
+def unroll_start(problem: Problem, plan: Plan, length: int, method: str | None, found: Result | None) -> Result:
     """The winner among the restarts that were `found`, or else the first start, from the making of that start."""
-    index = jnp.int32(0) if found is None else jnp.argmax(found.runs.log_likelihood == found.log_likelihood)
-    own = jax.random.fold_in(key, index)
-    sample = first_sample(model, rows, key) if isinstance(model, ComponentModel) else rows
-    result = unroll(model, rows, make_start(model, sample, own, method, index.astype(jnp.int32)), own, plan, length)
+    number = jnp.int32(0) if found is None else jnp.argmax(found.runs.log_likelihood == found.log_likelihood)
+    start, key = guided_start(problem, method, number), jax.random.fold_in(problem.key, number)
+    result = unroll(problem.model, problem.rows, start, key, plan, length)
     return result if found is None else result.replace(runs=found.runs, flaw=found.flaw)

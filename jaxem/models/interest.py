@@ -19,18 +19,6 @@ def weighted_mean(values: Array, units: Units, axis_name: Any) -> Array:
     return across(lax.psum, jnp.tensordot(shares, values, 1), axis_name)
 
 
-def remoteness(family: Family, rows: Rows) -> Array:
-    """(n,) squared distances from the mean, in standard deviations. By tiles: indicators are far larger than codes."""
-
-    def points(tile: Tile) -> Array:
-        x = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), tile.x)
-        return jnp.nan_to_num(family.points(x).astype(rows.dtype))
-
-    mean = rows.sum(lambda tile: tile.weights @ points(tile)) / rows.total
-    variance = rows.sum(lambda tile: tile.weights @ jnp.square(points(tile) - mean)) / rows.total
-    return rows.map(lambda tile: jnp.square(points(tile) - mean) @ jnp.nan_to_num(1 / variance, posinf=0))
-
-
 def misfit(log_prob: Array, units: Units, axis_name: Any) -> Array:
     """(u,) how much worse than usual each unit is explained."""
     return jnp.clip(weighted_mean(log_prob, units, axis_name) - log_prob, 0, 1e3) ** 3

@@ -1,6 +1,7 @@
 """Finite mixtures: each row comes from one of k components."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from jaxem.core.chart import Chart, Informed, Patch
 from jaxem.core.data import Data
 from jaxem.core.family import Faults, Values, check_names
 from jaxem.core.gate import Gate
-from jaxem.core.latent import Units
+from jaxem.core.latent import Guide, Units
 from jaxem.core.linear import Weighting, centred
 from jaxem.core.model import Statistics, Update
 from jaxem.core.names import NamedParams
@@ -24,7 +25,7 @@ from jaxem.models.mixture_options import as_family, checked_options
 from jaxem.models.mixture_passes import MixturePasses
 from jaxem.models.weights import ConstantGate, WeightParams
 
-_OUTLIERS = 0.1  # the background's share of each row in a start
+_OUTLIERS = 0.1  # the background's least share in a start
 
 
 class MixtureParams(NamedParams):
@@ -70,6 +71,8 @@ class Mixture(MixturePasses):
     fixed: Mapping[str, Any] | None = None
     num_active: Any = None
 
+    capacities = (10, 16, 24, 32, 48, 64)
+
     def __post_init__(self) -> None:
         family, k = as_family(self.family, self.k)
         self._set(family=family, k=k)
@@ -82,9 +85,12 @@ class Mixture(MixturePasses):
         return jnp.arange(self.num_components) < (self.k if self.num_active is None else self.num_active)
 
     @property
-    def typical_k(self) -> int:
-        """Users who try every k up to some limit set that well above the one they expect."""
-        return self.k if self.num_active is None else min(self.k, max(9, 2 * self.k // 3))
+    def can_widen(self) -> bool:
+        return self.num_active is None and self.family.alike and self.mixer.alike
+
+    @property
+    def interchangeable(self) -> bool:
+        return self.gate is None and self.background is None and super().interchangeable
 
     @property
     def _included(self) -> Array:
@@ -178,17 +184,19 @@ class Mixture(MixturePasses):
         mixing = self.mixer.blank(data.gate, self.num_components, rows.dtype, jax.random.fold_in(key, 1))
         return self.constrain(MixtureParams(mixing, self.family.blank(data.x, data.weights, self.k, key)))
 
-    def from_partition(self, rows: Rows, q: Array, key: Array) -> MixtureParams:
-        if self.background is not None:
-            q = (1 - _OUTLIERS) * q + _OUTLIERS * (jnp.arange(self.k + 1) == self.k).astype(q.dtype)[:, None]
-        if (known := self.units(rows).labels) is not None:
-            q = jnp.where(known >= 0, (known == jnp.arange(len(q))[:, None]).astype(q.dtype), q)
-        # A gate that was fitted to a partition would be sure of it, and EM could not leave it.
-        ungated = self if self.gate is None else self.replace(gate=None, prior=None)
-        plain = rows.replace(tiles=rows.tiles.replace(gate=None))
-        params = ungated.m_step(ungated.blank(plain, key), plain.given(q.T)).params
-        mixing = params.mixing if self.gate is None else self.blank(rows, key).mixing
-        return self.constrain(MixtureParams(mixing, self.family.loosen(params.components)))
+    def guided(self, rows: Rows, guide: Guide) -> Rows:
+        closed = jnp.tile(guide.closed, (len(rows.tiles.index), 1))
+        weights = rows.tiles.weights if guide.weights is None else rows.tiles.weights * rows.tiled(guide.weights)
+        tiled = Guide(rows.tiled(guide.owner), rows.tiled(guide.held), closed)
+        return rows.replace(tiles=rows.tiles.replace(guide=tiled, weights=weights))
+
+    def after_guide(self, params: MixtureParams, rows: Rows, key: Array) -> MixtureParams:
+        if self.gate is not None:
+            return params.replace(mixing=self.blank(rows, key).mixing)
+        if self.background is None:
+            return params
+        logits = jax.nn.log_softmax(params.mixing.logits)
+        return params.replace(mixing=WeightParams(logits.at[self.k].max(math.log(_OUTLIERS))))
 
     def loosen(self, params: MixtureParams) -> MixtureParams:
         return super().loosen(params.replace(mixing=self.mixer.loosen(params.mixing)))

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import xlogy
 
@@ -23,9 +24,11 @@ from jaxem.core.sampling import draw
 from jaxem.core.scores import varying_like
 from jaxem.core.tiling import Tile
 from jaxem.models import labels
-from jaxem.models.interest import combine, misfit, remoteness
+from jaxem.models.interest import combine, misfit
 
 T = TypeVar("T")
+
+_BARRED = -1e30
 
 
 class MixturePasses(RowwiseModel, Tilewise):
@@ -71,8 +74,14 @@ class MixturePasses(RowwiseModel, Tilewise):
 
         def logits(tile: Tile, view: Tree) -> Array:
             if self.gate is None and self.background is None and tile.labels is None:
-                return kernel.log_joint(view, log_weights)
-            return self._log_densities(kernel, tile, view) + self._log_mixing(params, tile)
+                joint = kernel.log_joint(view, log_weights)
+            else:
+                joint = self._log_densities(kernel, tile, view) + self._log_mixing(params, tile)
+            if tile.guide is None:
+                return joint
+            # The background is open to all rows. The bar is finite, since a row may be impossible where it is held.
+            barred = tile.guide.bars() & (np.arange(self.num_components) < self.k)[:, None]
+            return jnp.where(barred, jnp.minimum(joint, _BARRED), joint)
 
         return logits
 
@@ -86,7 +95,7 @@ class MixturePasses(RowwiseModel, Tilewise):
                 views = [kernel.view(tile.x) for kernel in kernels]
                 if tile.q is None:
                     q, log_prob = assign(joint(tile, views[0]), tile)
-                    log_likelihood = jnp.sum(tile.weights * log_prob)
+                    log_likelihood = log_prob @ tile.weights if log_prob.ndim > 1 else jnp.sum(tile.weights * log_prob)
                 else:
                     q, log_likelihood = _weighted_q(tile), jnp.zeros((), rows.dtype)
                 mixing = self.mixing_sums(params if about is None else about, tile, q)
@@ -96,7 +105,8 @@ class MixturePasses(RowwiseModel, Tilewise):
             stats = anchor.statistics(sums)
             noise = jnp.sum(stats["count"] * kernels[0].noise())
             noise += epsilon(rows.dtype) * (jnp.abs(log_likelihood) + rows.total)
-            return Statistics(rows.total, log_likelihood + fast * rows.base, noise, mixing, stats)
+            log_likelihood += rows.base if fast else 0
+            return Statistics(rows.total, log_likelihood, noise, mixing, self.family.with_floor(stats, rows.floor))
 
         return self.with_kernels([params] if about is None else [params, about], rows, fold)
 
@@ -138,7 +148,8 @@ class MixturePasses(RowwiseModel, Tilewise):
 
         Unless `precise`, these may be off by a term that is the same for all components.
         """
-        return self._over_joint(params, rows, Rows.map, lambda logits, _: function(logits), precise)
+        relative = not precise and self.background is None
+        return self._over_joint(params, rows, Rows.map, lambda logits, _: function(logits), precise, relative)
 
     def log_likelihood(self, params: Tree, rows: Rows) -> Array:
         def total(logits: Array, tile: Tile) -> Array:
@@ -147,14 +158,17 @@ class MixturePasses(RowwiseModel, Tilewise):
         return self._over_joint(params, rows.replace(abreast=False), Rows.sum, total, precise=True)
 
     def _over_joint(
-        self, params: Tree, rows: Rows, over: Callable[..., Any], function: Callable[[Array, Tile], Any], precise: bool
+        self, params: Tree, rows: Rows, over: Callable[..., Any], function: Callable[[Array, Tile], Any], precise: bool, relative: bool = False
     ) -> Tree:
+        """With `relative`, only the differences between the components' logits count."""
+
         def run(kernels: list[Kernel], fast: bool) -> Tree:
             joint = self.joint(params, kernels[0])
 
             def visit(tile: Tile) -> Tree:
                 base = self.log_base(tile) if fast and precise else None
-                logits = joint(tile, kernels[0].view(tile.x))
+                x = self.family.for_posterior(params.components, tile.x) if relative else tile.x
+                logits = joint(tile, kernels[0].view(x))
                 return function(logits if base is None else logits + base, tile)
 
             return over(rows, visit)
@@ -172,9 +186,6 @@ class MixturePasses(RowwiseModel, Tilewise):
 
     def unit_logits(self, params: Tree, rows: Rows) -> Array:
         return self.map_joint(params, rows, lambda logits: logits, precise=True).T
-
-    def rough_logits(self, params: Tree, rows: Rows) -> Array:
-        return self.map_joint(params, rows, lambda logits: logits, precise=self.has_base(rows)).T
 
     def terms(self, params: Tree, rows: Rows) -> Terms:
         def fold(kernels: list[Kernel], fast: bool) -> Terms:
@@ -196,17 +207,14 @@ class MixturePasses(RowwiseModel, Tilewise):
 
     def subsample(self, params: Tree, rows: Rows, size: int, key: Array) -> Rows:
         units, axis_name = self.units(rows), rows.axis_name
-        if params is None:
-            scores = [remoteness(self.family, rows)]
-        else:
-            rarity = 1 / (jnp.exp(self.mixer.log_shares(params.mixing, self.num_components)) + 1 / rows.count)
+        rarity = 1 / (jnp.exp(self.mixer.log_shares(params.mixing, self.num_components)) + 1 / rows.count)
 
-            def assess(logits: Array) -> tuple[Array, Array]:
-                q, log_prob = softmax(logits)
-                return jnp.sum(q * rarity[:, None], 0), log_prob
+        def assess(logits: Array, _: Tile) -> tuple[Array, Array]:
+            q, log_prob = softmax(logits)
+            return jnp.sum(q * rarity[:, None], 0), log_prob
 
-            rare, log_prob = self.map_joint(params, rows, assess, precise=self.has_base(rows))
-            scores = [rare, misfit(log_prob, units, axis_name)]
+        rare, log_prob = self._over_joint(params, rows, Rows.map, assess, precise=self.has_base(rows))
+        scores = [rare, misfit(log_prob, units, axis_name)]
         return self.prepare(draw(rows.data(), combine(scores, units, axis_name), size, key, axis_name), rows.dtype)
 
 

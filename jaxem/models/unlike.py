@@ -59,6 +59,8 @@ class Unlike(Family):
 
     families: list[Family]
 
+    alike = False
+
     def __post_init__(self) -> None:
         if not self.families or not all(isinstance(family, Family) for family in self.families):
             raise ValueError(f"The list must hold families, such as jaxem.Gaussian(), not {self.families!r}.")
@@ -144,6 +146,16 @@ class Unlike(Family):
 
     def _of(self, parts: list[tuple[Family, Tree]]) -> tuple[Family, Tree]:
         return self.replace(families=[family for family, _ in parts]), _without_axis([params for _, params in parts])
+
+    # The resolution of the data.
+
+    def measured(self, x: Views) -> list[Tree]:
+        return [family.measured(part) for family, part in zip(self.families, x.parts, strict=True)]
+
+    def with_floor(self, stats: Stats, floor: list[Tree] | None) -> Stats:
+        if floor is None:
+            return stats
+        return stats | {"parts": [f.with_floor(*p) for f, *p in zip(self.families, stats["parts"], floor, strict=True)]}
 
     # Starts.
 

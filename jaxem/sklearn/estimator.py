@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 import jaxem
 from jaxem.core.family import Values
 from jaxem.core.pytree import Tree
-from jaxem.fitting.fit import fit_to_plan, make_plan
+from jaxem.fitting.fit import fit_quietly
 from jaxem.sklearn import factors
 
 _STRUCTURES = ("full", "tied", "diag", "spherical")
@@ -42,7 +42,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         covariance_type: "full", "tied", "diag" or "spherical".
         tol: The rise in the mean log-likelihood that may be left. None leaves about 0.01 nat in all.
             0 runs exactly `max_iter` steps of plain EM.
-        reg_covar: A floor under the variances. With 0 there is only the floor that arithmetic needs.
+        reg_covar: A floor under the variances. With 0 the floor follows the data's resolution.
         max_iter: The most accelerated steps of one run. None is the default of `jaxem.fit`.
         n_init: The number of starts. None searches as `jaxem.fit` sees fit.
         init_params: "kmeans", "k-means++", "random" or "random_from_data". None mixes them.
@@ -167,10 +167,10 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         return jaxem.Mixture(jaxem.Gaussian(self.covariance_type, min_variance=float(self.reg_covar) or None), k)
 
     def _solve(self, X: np.ndarray, weights: np.ndarray, warm: bool) -> jaxem.Result:
-        model, data, method = self._model(self.n_components), _padded(X, weights), _STARTS[self.init_params]
+        model, data, method = self._model(self.n_components), jaxem.Data(X, weights), _STARTS[self.init_params]
         key = jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
-        plan = make_plan(jaxem.EM() if self.tol == 0 else None, self.tol, self.max_iter, "gain", _HISTORY, None)
-        run = functools.partial(fit_to_plan, model, data, plan)  # `_report` warns, in scikit-learn's terms
+        options = {"algorithm": jaxem.EM() if self.tol == 0 else None, "tol": self.tol, "max_steps": self.max_iter}
+        run = functools.partial(fit_quietly, model, data, history=_HISTORY, **options)  # `_report` warns, in scikit-learn's terms
 
         def run_from(values: Values) -> jaxem.Result:
             return run(init=factors.as_params(model, jax.tree.map(lambda value: np.asarray(value, X.dtype), values)))
@@ -263,7 +263,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         if X.shape[1] != self.means_.shape[1]:
             raise ValueError(f"X has {X.shape[1]} features, but means_ has {self.means_.shape[1]}.")
         with jax.enable_x64(np.result_type(X, self.means_) == np.float64):
-            return np.array(function(*self.to_jaxem(), _padded(X, np.ones(len(X))).x))[: len(X)]
+            return np.array(function(*self.to_jaxem(), X))
 
     def _total(self, X: Any, sample_weight: Any) -> tuple[float, float]:
         """The weighted total log-likelihood, and the total weight."""
@@ -286,13 +286,6 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     def _compact(self, stacked: np.ndarray) -> np.ndarray:
         """The inverse of `_stacked`."""
         return {"tied": stacked[0], "spherical": stacked[:, 0]}.get(self.covariance_type, stacked)
-
-
-def _padded(X: np.ndarray, weights: np.ndarray) -> jaxem.Data:
-    """The rows filled up at weight 0 to one of a few sizes, so that folds and batches share compiled code."""
-    power = 1 << (len(X) - 1).bit_length()
-    short = -len(X) % (max(power, 256) if power <= 4096 else power // 16)
-    return jaxem.Data(np.pad(X, [(0, short), (0, 0)]), np.pad(weights.astype(X.dtype), (0, short)))
 
 
 def _row_weights(sample_weight: Any, n: int) -> np.ndarray:

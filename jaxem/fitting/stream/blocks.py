@@ -14,6 +14,7 @@ from jaxem.core.control import compiled
 from jaxem.core.data import Data, num_rows
 from jaxem.core.entry import first_fault, refuse_too_few
 from jaxem.core.model import Model
+from jaxem.core.padding import aligned_zeros
 from jaxem.core.pytree import Tree, float_type
 from jaxem.core.rows import Rows
 from jaxem.core.tiling import Use
@@ -32,7 +33,7 @@ class Block:
     """
 
     def __init__(self, like: Data, size: int) -> None:
-        self.data = jax.tree.map(lambda leaf: _aligned((size, *leaf.shape[1:]), leaf.dtype), like)
+        self.data = jax.tree.map(lambda leaf: aligned_zeros((size, *leaf.shape[1:]), leaf.dtype), like)
         self.size, self.filled = size, 0
         self.origins: list[tuple[int, int | None, int]] = []
 
@@ -181,13 +182,6 @@ class _RowReader(Reader):
         return data
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An empty array that starts on a multiple of 64 bytes, so that a CPU device can use it without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-
-
 def _block_size(batch: Data) -> int:
     """Enough rows that starting a block's work costs little beside doing it."""
     cells, rows = (2**21, 2**18) if jax.default_backend() == "cpu" else (2**25, 2**22)
@@ -196,7 +190,7 @@ def _block_size(batch: Data) -> int:
 
 @compiled("dtype")
 def _prepare(model: Model, data: Data, dtype: Any) -> Rows:
-    return model.prepare(data, dtype, use=Use.STREAM)
+    return model.with_floor(model.prepare(data, dtype, use=Use.STREAM))
 
 
 @compiled("dtype")

@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxem.algorithms.base import Algorithm
 from jaxem.algorithms.default import default_algorithm
-from jaxem.algorithms.squarem import Squarem
 from jaxem.core.control import compiled, is_concrete
 from jaxem.core.data import Data
 from jaxem.core.entry import refuse_too_few
@@ -19,7 +19,7 @@ from jaxem.core.names import with_names
 from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Tree, cast, zeros_like
 from jaxem.fitting.driver import RUNNING, Plan, Run, advance, begin, conclude, finish
-from jaxem.fitting.fit import make_plan, read_start, solve
+from jaxem.fitting.fit import fit_sample, make_plan, read_start
 from jaxem.fitting.progress import show_end
 from jaxem.fitting.result import Result, Runs, Status, warn_of_trouble
 from jaxem.fitting.stopping import Rule
@@ -92,17 +92,17 @@ def fit_stream(
     if reservoir is not None and not searches:
         start = _start(model, reservoir.data(), key, stream.dtype)
     elif reservoir is not None:
-        best = _search(model, reservoir.data(), key, method, restarts, stream.dtype, plan.progress)
+        best = _search(model, reservoir.data(), key, method, restarts, plan.progress)
         start, found = best.params, (best.runs, best.flaw)
     elif start is None:
         start = zeros_like(jax.eval_shape(model.start, stream.first, key))
-        found = (Runs(0, 0), 0) if searches else None  # type: ignore
+        found = (Runs(0, 0, 0), 0) if searches else None  # type: ignore
     else:
         model.check(start, stream.first)
         start = cast(start, stream.dtype)
 
     result = _drive(Streamed(model), stream, start, key, found, plan, store, once)
-    warn_of_trouble(result, fixed_length=once or plan.tol == 0)
+    warn_of_trouble(model, result, fixed_length=once or plan.tol == 0)
     return with_names(result, stream.reader.names)
 
 
@@ -150,19 +150,10 @@ def _start(model: Model, sample: Data, key: Array, dtype: Any) -> Tree:
     return model.start(model.prepare(sample, dtype), key)
 
 
-@compiled("method", "restarts", "dtype", "progress")
-def _search(
-    model: Model,
-    sample: Data,
-    key: Array,
-    method: int | None,
-    restarts: int | None,
-    dtype: Any,
-    progress: bool,
-) -> Result:
-    rows = model.prepare(sample, dtype)
-    plan = Plan(Squarem(), 0.003 / rows.count, Squarem.max_steps, progress=progress)
-    return solve(model, rows, None, key, plan, method, restarts)
+def _search(model: Model, sample: Data, key: Array, method: str | None, restarts: int | None, progress: bool) -> Result:
+    tol = 0.003 / max(np.count_nonzero(sample.weights), 1)
+    plan = make_plan(default_algorithm(model), tol, None, "gain", 0, None, progress)
+    return fit_sample(model, sample, key, plan, method, restarts)
 
 
 @jax.disable_jit()
@@ -187,16 +178,17 @@ def _drive(
             break
         run = advance(model, stream, run, plan)
 
-    result, energy = conclude(model, stream, run), run.state.energy
+    outcome = conclude(model, stream, run).replace(energy=run.state.energy)
     try:
-        result, energy = finish(model, stream, result)
+        outcome = finish(model, stream, outcome)
     except ExhaustedError:
         if not once:
             raise
+    result = jax.device_put(outcome.result)
     if plan.progress:
-        show_end(energy, stream)
+        show_end(outcome.energy, stream)
     if found is None:
-        return result.replace(runs=Runs(result.log_likelihood[None], result.status[None]))
+        return result.replace(runs=Runs.of_one(result))
     return result.replace(runs=found[0], flaw=jnp.maximum(result.flaw, found[1]))
 
 

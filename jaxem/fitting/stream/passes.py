@@ -156,7 +156,7 @@ def _absorb_block(
 
     def visit(number: Array, carry: tuple[Window, Array]) -> tuple[Window, Array]:
         batch = model.prepare(jax.tree.map(lambda leaf: leaf[indices[number]], data), rows.dtype)
-        window, stats = online.absorb(model, carry[0], batch.replace(few=rows.few), total, most)
+        window, stats = online.absorb(model, carry[0], batch.part_of(rows), total, most)
         return window, carry[1].at[number].set(jnp.stack([stats.log_likelihood, stats.noise]))
 
     window, terms = lax.fori_loop(0, count, visit, (window, jnp.zeros((len(indices), 2), rows.dtype)))

@@ -11,7 +11,7 @@ from jaxem.core.control import compiled
 from jaxem.core.data import Data
 from jaxem.core.rows import Rows
 from jaxem.core.sampling import draw
-from jaxem.fitting.starts import sample_size
+from jaxem.fitting.search.settings import SAMPLE_PER_ROW_NEEDED
 from jaxem.fitting.stream.batches import cells_in_row, lengthen
 
 _CELLS, _MOST_ROWS = 2**20, 2**16
@@ -25,7 +25,10 @@ class Reservoir:
 
     def __init__(self, model: Any, first: Rows, key: Array) -> None:
         self.model, self.dtype, self.key = model, first.dtype, key
-        self.least = 2 * (sample_size(model, first) or 2048) if model.rowwise else 2
+        self.least = 2
+        if model.rowwise:
+            needed = model.k * model.family.min_rows(jax.eval_shape(model.units, first).x)
+            self.least = max(4096, 2 * SAMPLE_PER_ROW_NEEDED * needed)
         self.parts: list[Data] = []
         self.thinnings = 0
 
@@ -54,5 +57,6 @@ _as_data = jax.jit(lambda rows: rows.data())
 @compiled("size", "dtype")
 def _thin(model: Any, data: Data, key: Array, size: int, dtype: Any) -> Data:
     if model.rowwise:
-        return model.subsample(None, model.prepare(data, dtype), size, key).data()
+        rows = model.prepare(data, dtype)
+        return model.subsample(model.blank(rows, key), rows, size, key).data()
     return draw(data, jnp.ones_like(data.weights), size, key)  # sequences stay whole, as more will join them

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.core.control import is_concrete
+from jaxem.core.control import array_module, is_concrete
 from jaxem.core.family import as_floats, check_names
 from jaxem.core.pytree import Node, Params
 from jaxem.core.shares import maximize_shares
@@ -46,7 +46,8 @@ class ChainParams(Params):
         return cls(jnp.where(table == 0, _NEVER, jnp.log(jnp.where(table == 0, 1, table))))
 
     def take(self, index: Array) -> "ChainParams":
-        return ChainParams(stack(self.logits[0], self.logits[1:][index])[:, index])
+        rows = array_module(index).concatenate([0 * index[:1], 1 + index])
+        return ChainParams(self.logits[rows][:, index])
 
 
 def stack(initial: Array, transition: Array) -> Array:

@@ -13,11 +13,12 @@ from jax import Array, lax
 from jaxem.core.chart import Chart, Patch
 from jaxem.core.data import Data, as_arrays
 from jaxem.core.family import Estimate, Faults, Values, as_floats, check_names
-from jaxem.core.latent import ComponentModel, Terms, Units
+from jaxem.core.latent import ComponentModel, Guide, Terms, Units
 from jaxem.core.linear import Weighting, centred
 from jaxem.core.model import Statistics, Update
 from jaxem.core.names import NamedParams
 from jaxem.core.options import positive_integer
+from jaxem.core.padding import Padded
 from jaxem.core.pytree import Tree, cast, epsilon, float_type
 from jaxem.core.rows import Rows, across
 from jaxem.core.tiling import Tile, Use
@@ -68,6 +69,8 @@ class HMM(ComponentModel):
     fixed: Mapping[str, Any] | None = None
     num_active: Any = None
 
+    capacities = (4, 8, 12, 16)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.prior is not None:
@@ -93,6 +96,10 @@ class HMM(ComponentModel):
         return super().active if self.num_active is None else jnp.arange(self.k) < self.num_active
 
     @property
+    def can_widen(self) -> bool:
+        return self.num_active is None and self.family.alike
+
+    @property
     def chain(self) -> Chain:
         fixed = self.fixed or {}
         held = read_table(fixed, self.k, "fixed", partial=True) if set(fixed) & set(NAMES) else None
@@ -113,9 +120,15 @@ class HMM(ComponentModel):
         step = jax.tree.map(lambda leaf: jnp.zeros((1, *leaf.shape[2:]), leaf.dtype), data.x)
         return length_of(data.x) * (4 * self.k + self.family.width(step, self.k))
 
+    def padded(self, data: Data, coarse: bool) -> Padded:
+        # A user's own init would take padded steps for real ones.
+        return sequences.padded(data) if self.exact else Padded(data)
+
+    def cells(self, tile: Tile) -> Tree:
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -2).reshape(*leaf.shape[1:-1], -1), tile.x)
+
     def log_base(self, tile: Tile) -> Array | None:
-        x = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -2).reshape(*leaf.shape[1:-1], -1), tile.x)
-        if (base := self.family.log_base(x)) is None:
+        if (base := self.family.log_base(self.cells(tile))) is None:
             return None
         base = base.reshape(-1, len(tile.weights))
         return jnp.where(jnp.arange(len(base))[:, None] < tile.lengths[None], base, 0).sum(0)
@@ -156,11 +169,12 @@ class HMM(ComponentModel):
             return log_likelihood, counts, work.statistics(params if about is None else about, marginals)
 
         def of_kernel(kernels: Any, fast: bool) -> tuple[Array, Array]:
-            return fast * rows.base, jnp.sum(stats["count"] * kernels[0].noise())
+            return rows.base if fast else 0 * rows.base, jnp.sum(stats["count"] * kernels[0].noise())
 
         log_likelihood, counts, stats = rows.sum(visit)
         base, noise = self.with_kernels([params], rows, of_kernel)
         noise += epsilon(rows.dtype) * (jnp.abs(log_likelihood) + 2 * rows.steps)
+        stats = self.family.with_floor(stats, rows.floor)
         if rows.windows:
             counts = counts.at[0].set(0)
         if rows.pseudo_count is not None:
@@ -203,7 +217,7 @@ class HMM(ComponentModel):
         return rows.sum(visit) + self._smoothing(params, rows)
 
     def log_likelihood(self, params: Tree, rows: Any) -> Array:
-        return super().log_likelihood(params, rows.for_one_pass) + self._smoothing(params, rows)
+        return super().log_likelihood(params, rows) + self._smoothing(params, rows)
 
     def log_prob(self, params: Tree, rows: Any) -> Array:
         chain = self._log_probs(params, rows)
@@ -243,34 +257,50 @@ class HMM(ComponentModel):
         units, mixing = self.units(rows), ChainParams(jnp.zeros((self.k + 1, self.k), rows.dtype))
         return self.constrain(HMMParams(mixing, self.family.blank(units.x, units.weights, self.k, key)))
 
-    def from_partition(self, rows: Any, q: Array, key: Array) -> HMMParams:
-        data, (order_key, chain_key) = rows.data(), jax.random.split(key)
-        q, weights = q.reshape(self.k, rows.size, -1), self.units(rows).weights.reshape(rows.size, -1)
+    def guided(self, rows: Any, guide: Guide) -> Sequences:
+        data, shape = rows.data(), (rows.size, rows.length)
+        owner, held = guide.owner.reshape(shape), guide.held.reshape(shape)
         if self._holds("transition") and data.labels is None:
             one_way = jnp.all(jnp.tril(self.fixed["transition"], -1) == 0)  # type: ignore[index]
-            q = jnp.where(one_way, starts.in_order(q, weights, data.lengths, self.active, order_key), q)
-        partition = rows.for_one_pass.given(Paths(jnp.moveaxis(q, 0, -1), None))
-        components = self.family.loosen(self.m_step(self.blank(rows, key), partition).params.components)
-        return self.constrain(HMMParams(starts.start_chain(q, weights, self.active, chain_key), components))
+            ordered = starts.in_order(owner, self.units(rows).weights.reshape(shape), data.lengths, self.active)
+            owner, held = jnp.where(one_way, ordered, owner), held | (one_way & held.any())
+        weights = None if guide.weights is None else rows.tiled(guide.weights.reshape(shape))
+        tiled = Guide(rows.tiled(owner), rows.tiled(held), jnp.tile(guide.closed, (len(rows.tiles.index), 1)), weights)
+        return rows.replace(tiles=rows.tiles.replace(guide=tiled))
+
+    def before_guide(self, params: HMMParams) -> HMMParams:
+        return params.replace(mixing=starts.hedged(self.chain.log_probs(params.mixing), self.active, 0.0))
+
+    def after_guide(self, params: HMMParams, rows: Rows, key: Array) -> HMMParams:
+        # Where emissions overlap, a partition switches far more often than the chain does. So some starts are stickier.
+        stay = jnp.where(jax.random.key_data(key)[-1] % 4 == 0, 0.8, 0).astype(rows.dtype)
+        return params.replace(mixing=starts.hedged(self.chain.log_probs(params.mixing), self.active, stay))
+
+    def in_context(self, rows: Any, misfit: Array) -> Array:
+        real = self.units(rows).weights.reshape(rows.size, -1) > 0
+        return starts.window_means(misfit.reshape(real.shape), real).reshape(-1)
 
     def unit_logits(self, params: Tree, rows: Any) -> Array:
+        return self.assess(params, rows)[1]
+
+    def assess(self, params: Tree, rows: Any) -> tuple[Array, Array]:
         chain = self._log_probs(params, rows)
 
-        def visit(tile: Tile) -> tuple[Array, Array]:
-            work = Pass(self, rows.for_one_pass, tile)
-            return work.log_densities(params), work.layout.join(work.smooth(params, chain, precise=True)[0].marginals)
+        def visit(tile: Tile) -> tuple[Array, Array, Array]:
+            work = Pass(self, rows, tile)
+            smoothed, log_prob = work.smooth(params, chain, precise=True)
+            return work.log_densities(params), work.layout.join(smoothed.marginals), log_prob
 
-        logits, marginals = rows.map(visit)
+        logits, marginals, log_prob = rows.map(visit)
         weights = self.units(rows).weights.reshape(rows.size, -1)
-        return flatten(logits + jnp.log(starts.in_context(marginals, jnp.exp(chain[1:]), weights))).T
+        logits += jnp.log(starts.in_context(marginals, jnp.exp(chain[1:]), weights))
+        return jnp.sum(weights[:, 0] * log_prob) + self._smoothing(params, rows), flatten(logits).T
 
     def subsample(self, params: Tree, rows: Any, size: int, key: Array) -> Sequences:
         """Windows; or whole sequences, if they are short or fixed transitions may tie the states to the time."""
         units, data = self.units(rows), rows.data()
-        logits = None
-        if params is not None:
-            logits = flatten(rows.map(lambda tile: Pass(self, rows.replace(few=True), tile).log_densities(params))).T
-        interest = starts.step_interest(self.family, logits, units, rows)
+        logits = flatten(rows.map(lambda tile: Pass(self, rows.replace(few=True), tile).log_densities(params))).T
+        interest = starts.step_interest(logits, units, rows)
         windows = rows.length > 2 * starts.WINDOW and not self._holds("transition")
         window = starts.WINDOW if windows else rows.length
         # Neighbouring steps tell less than independent rows do, so the sample is larger.

@@ -18,6 +18,7 @@ from jaxem.models.hmm.sequences import Sequences
 from jaxem.models.labels import log_factors
 
 _SHORT = 512  # on few sequences this short, compiling the scaled recursion would cost more than it saves
+_BAR = 20.0  # nats
 
 
 class Paths(Node):
@@ -51,28 +52,34 @@ class Pass:
         self.real = layout.time < lengths
         self.weights = jnp.where(self.real, weights, 0)
         self.onward = jnp.where(layout.time + 1 < lengths, weights, 0)
+        self.guide = None
+        if (guide := tile.guide) is not None:
+            self.guide = layout.split(guide.owner), layout.split(guide.held)
+            self.weights *= 1 if guide.weights is None else layout.split(guide.weights)
 
-    def emissions(self, params: Tree, precise: bool) -> tuple[Array, Array]:
+    def emissions(self, params: Tree, precise: bool, relative: bool = False) -> tuple[Array, Array]:
         """(blocks, k, t) log p(x_t | z_t) less its (blocks, t) largest value, and that. Both are 0 in padding.
 
-        Unless `precise`, a fast kernel leaves out the family's `log_base`.
+        Unless `precise`, a fast kernel leaves out the family's `log_base`. With `relative`, only the differences
+        between the states count.
         """
 
         def run(kernels: list[Kernel], fast: bool) -> tuple[Array, Array]:
             def visit(block: Tree) -> tuple[Array, Array]:
-                x, labels, real = block
-                logits = self._log_densities(kernels[0], x, labels, fast and precise)
+                x, labels, real, guide = block
+                x = self.model.family.for_posterior(params.components, x) if relative else x
+                logits = self._guided(self._log_densities(kernels[0], x, labels, fast and precise), guide)
                 peak = lax.stop_gradient(logits.max(0))
                 logits = jnp.maximum(logits - jnp.where(jnp.isneginf(peak), 0, peak), IMPOSSIBLE)
                 return jnp.where(real, logits, 0), jnp.where(real, peak, 0)
 
-            return self._map(visit, (self.x, self.labels, self.real))
+            return self._map(visit, (self.x, self.labels, self.real, self.guide))
 
         return self.model.with_kernels([params], self.rows, run, precise)
 
-    def smooth(self, params: Tree, chain: Array, precise: bool = False) -> tuple[Smoothed, Array]:
+    def smooth(self, params: Tree, chain: Array, precise: bool = False, relative: bool = False) -> tuple[Smoothed, Array]:
         """Forward-backward for a table of log probabilities, and each sequence's log-likelihood."""
-        emission, peak = self.emissions(params, precise)
+        emission, peak = self.emissions(params, precise, relative)
         trellis = Trellis(chain[0], chain[1:], emission, self.onward)
         smoothed = (smooth if self.scaled else smooth_in_logs)(trellis, self.layout)
         evidence = jnp.where(smoothed.evidence > IMPOSSIBLE / 2, smoothed.evidence + peak, -jnp.inf)
@@ -84,11 +91,11 @@ class Pass:
         return self.layout.join(logits + peak[:, None])
 
     def viterbi(self, params: Tree, chain: Array) -> Array:
-        trellis = Trellis(chain[0], chain[1:], self.emissions(params, False)[0], self.onward)
+        trellis = Trellis(chain[0], chain[1:], self.emissions(params, False, True)[0], self.onward)
         return viterbi(trellis, self.layout, self.tile.lengths)
 
     def posterior(self, params: Tree, chain: Array) -> Paths:
-        smoothed = self.smooth(params, chain)[0]
+        smoothed = self.smooth(params, chain, relative=True)[0]
         marginals = self.layout.join(jnp.where(self.real[:, None], smoothed.marginals, 0))
         back = look_back(self.layout.join(smoothed.filtered)[:-1].swapaxes(0, 1), chain[1:])[0]
         return Paths(marginals, jnp.moveaxis(back, 2, 0) * marginals[1:, None])
@@ -104,9 +111,7 @@ class Pass:
             first = jnp.sum(smoothed.marginals[0, :, : len(weights)] * weights, -1)
             return smoothed.marginals, stack(first, smoothed.moves), jnp.sum(weights * log_prob)
         q = self._given()
-        counts = jnp.zeros_like(weights, shape=chain.shape)
-        if q.pairs is not None:  # a partition to start from has none
-            counts = stack(jnp.sum(q.marginals[0] * weights, -1), jnp.sum(q.pairs * weights, (0, -1)))
+        counts = stack(jnp.sum(q.marginals[0] * weights, -1), jnp.sum(q.pairs * weights, (0, -1)))
         return self.layout.split(q.marginals), counts, jnp.zeros_like(weights, shape=())
 
     def statistics(self, about: Tree, marginals: Array) -> Stats:
@@ -143,7 +148,7 @@ class Pass:
         """The tile's q, with zeros wherever it does not count."""
         q, tile = self.tile.q, self.tile
         counts = (jnp.arange(self.layout.length)[:, None] < tile.lengths) & (tile.weights > 0)
-        pairs = None if q.pairs is None else jnp.where(counts[1:, None, None], q.pairs, 0)
+        pairs = jnp.where(counts[1:, None, None], q.pairs, 0)
         return Paths(jnp.where(counts[:, None], q.marginals, 0), pairs)
 
     def _log_densities(self, kernel: Kernel, x: Tree, labels: Array | None, with_base: bool) -> Array:
@@ -154,6 +159,14 @@ class Pass:
         if labels is not None:
             logits += log_factors(labels, self.model.k)
         return jnp.where(self.model.active[:, None], logits, -jnp.inf)
+
+    def _guided(self, logits: Array, guide: tuple[Array, Array] | None) -> Array:
+        """The barred states are made unlikely, but not impossible: a fixed chain may not allow the partition."""
+        if guide is None:
+            return logits
+        barred = self.tile.guide.replace(owner=guide[0], held=guide[1]).bars()
+        best = jnp.max(jnp.where(barred, -jnp.inf, logits), 0, keepdims=True)
+        return jnp.where(barred & jnp.isfinite(best), jnp.minimum(logits, best - _BAR), logits)
 
     def _map(self, function: Any, blocks: Tree) -> Tree:
         return lax.map(jax.checkpoint(function, prevent_cse=False), blocks)

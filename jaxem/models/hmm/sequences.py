@@ -11,9 +11,12 @@ from jax import Array
 from jaxem.core.control import is_concrete
 from jaxem.core.data import Data, num_rows, pad
 from jaxem.core.family import Family, Faults
+from jaxem.core.padding import Padded, resized, round_up
 from jaxem.core.pytree import Node, Tree, static
 from jaxem.core.rows import Rows
 from jaxem.models import labels
+
+_SMALL, _SHORTEST = 2**14, 32  # time steps in all, and in a padded sequence
 
 
 class Sequences(Rows):
@@ -32,11 +35,6 @@ class Sequences(Rows):
     @property
     def observations(self) -> Array:
         return jnp.maximum(self.steps, self.count)
-
-    @property
-    def for_one_pass(self) -> "Sequences":
-        """These rows for a pass outside EM's loop. On a sample its fast forms are not worth compiling."""
-        return self if self.pseudo_count is None else self.replace(few=True)
 
     @property
     def length(self) -> int:
@@ -108,6 +106,25 @@ def observe(family: Family, k: int, data: Data, dtype: Any) -> Data:
     data = data.replace(lengths=jnp.full(n, length, jnp.int32)) if data.lengths is None else _fill_padding(data)
     known = None if data.labels is None else data.labels.astype(dtype)
     return data.replace(x=unflatten(family.observe(flatten(data.x), dtype), n, length), labels=known)
+
+
+def padded(data: Data) -> Padded:
+    """Concrete sequences, with their number and their length padded to one of a few sizes each."""
+    num_rows(Data(data.x))
+    data = data if _is_batch(data) else _as_batch(data)
+    shapes = {leaf.shape[:2] for leaf in jax.tree.leaves((data.x, data.labels))}
+    if data.gate is not None or len(shapes) > 1 or len(shape := shapes.pop()) < 2 or 0 in shape:
+        return Padded(data)
+    (n, length), by_step = shape, data.weights is not None and data.weights.shape == shape and data.lengths is None
+    if data.lengths is not None and not np.all(np.asarray(data.lengths) <= length):
+        return Padded(data)
+    if not by_step:
+        weights = np.ones(n, np.float32) if data.weights is None else data.weights
+        data = data.replace(weights=weights, lengths=np.full(n, length) if data.lengths is None else data.lengths)
+    # Every padded step costs its time, so large data get many sizes to choose from.
+    steps = 1 if n * length <= _SMALL else 8
+    added = round_up(n, steps) - n, round_up(max(length, _SHORTEST), steps) - length
+    return Padded(jax.tree.map(lambda leaf: resized(leaf, added), data), shape, added)
 
 
 def faults(family: Family, active: Array, data: Data) -> Faults:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxem.core.assign import softmax
 from jaxem.core.data import Data
@@ -16,10 +16,12 @@ from jaxem.core.sampling import draw
 from jaxem.core.tiling import Use
 from jaxem.models.hmm.chain import ChainParams, stack
 from jaxem.models.hmm.sequences import Sequences, flatten, length_of, present
-from jaxem.models.interest import combine, misfit, remoteness, weighted_mean
+from jaxem.models.interest import combine, misfit, weighted_mean
 from jaxem.models.labels import favourites
 
 WINDOW = 32
+_NEARBY = 9  # steps
+_HEDGE = 0.02
 
 
 def units(data: Data) -> Units:
@@ -28,29 +30,40 @@ def units(data: Data) -> Units:
     return Units(flatten(data.x), weights, None if data.labels is None else favourites(flatten(data.labels)))
 
 
-def start_chain(q: Array, weights: Array, active: Array, key: Array) -> ChainParams:
-    """Transitions counted from (k, n, t) responsibilities with (n, t) weights, so sticky or not as the data are.
+def hedged(log_probs: Array, active: Array, stay: Array | float) -> ChainParams:
+    """A chain like this table of logs, with any first state and any move possible, and with a chance to `stay` added.
 
-    Where emissions overlap, a partition switches far more often than the chain does. So some starts are stickier.
+    EM could hardly revive a probability that starts at 0.
     """
-    k, dtype = len(q), q.dtype
-    uniform = active.astype(dtype) / active.sum().astype(dtype)
-    counts = (q[:, :, :-1] * weights[:, 1:]).reshape(k, -1) @ q[:, :, 1:].reshape(k, -1).T
-    counts += weights.max() * uniform  # EM could hardly revive a probability that starts at 0
-    stay = jnp.where(jax.random.uniform(key) < 0.25, 0.8, 0).astype(dtype)
-    transition = (1 - stay) * counts / counts.sum(1, keepdims=True) + stay * jnp.eye(k, dtype=dtype)
-    return ChainParams(jnp.log(jnp.maximum(stack(uniform, transition), 1e-30)))
+    uniform = active.astype(log_probs.dtype) / active.sum(dtype=log_probs.dtype)
+    moves = (1 - _HEDGE) * jnp.exp(log_probs[1:]) + _HEDGE * uniform[None]
+    moves = (1 - stay) * moves + stay * jnp.eye(len(active), dtype=moves.dtype)
+    return ChainParams(jnp.log(jnp.maximum(stack(uniform, moves), 1e-30)))
 
 
-def in_order(q: Array, weights: Array, lengths: Array, active: Array, key: Array) -> Array:
-    """A partition for a left-to-right chain: this one's parts in the order of time, or equal stretches of time."""
-    k = len(q)
-    when = (jnp.arange(q.shape[2], dtype=q.dtype) + 0.5) / lengths[:, None].astype(q.dtype)
-    mass = jnp.sum(q * weights, (1, 2))
-    typical = jnp.where(mass > 0, jnp.sum(q * weights * when, (1, 2)) / jnp.where(mass > 0, mass, 1), 1)
-    stretches = (when * active.sum().astype(q.dtype)).astype(jnp.int32) == jnp.arange(k)[:, None, None]
-    ordered = q[jnp.argsort(jnp.where(active, typical, 2))]
-    return jnp.where(jax.random.uniform(key) < 0.3, stretches.astype(q.dtype), ordered)
+def in_order(owner: Array, weights: Array, lengths: Array, active: Array) -> Array:
+    """An (n, t) partition for a left-to-right chain: its parts are numbered in the order of time.
+
+    Parts that time does not tell apart, such as random ones, give way to equal stretches of time.
+    """
+    k, dtype = len(active), weights.dtype
+    when = (jnp.arange(owner.shape[1], dtype=dtype)[None] + 0.5) / lengths[:, None].astype(dtype)
+    members = jnp.where(owner[None] == jnp.arange(k, dtype=owner.dtype)[:, None, None], weights[None], 0)
+    mass = members.sum((1, 2))
+    typical = jnp.where(mass > 0, jnp.sum(members * when[None], (1, 2)) / jnp.where(mass > 0, mass, 1), 1)
+    place = jnp.argsort(jnp.argsort(jnp.where(active, typical, 2))).astype(owner.dtype)
+    stretch = jnp.minimum(when * active.sum(dtype=dtype), k - 1).astype(owner.dtype)
+    explained = 12 * (mass @ (typical - 0.5) ** 2) / mass.sum()  # of the variance of `when`
+    return jnp.where(explained < 0.1, stretch, place[owner])
+
+
+def window_means(values: Array, real: Array) -> Array:
+    """(n, t) means over the real steps nearby. A state may stand out only over time."""
+
+    def total(cells: Array) -> Array:
+        return lax.reduce_window(jnp.where(real, cells, 0), 0.0, lax.add, (1, _NEARBY), (1, 1), "SAME")
+
+    return total(values) / jnp.maximum(total(jnp.ones_like(values)), 1)
 
 
 def in_context(marginals: Array, transition: Array, weights: Array) -> Array:
@@ -60,14 +73,9 @@ def in_context(marginals: Array, transition: Array, weights: Array) -> Array:
     return 0.9 * expected + 0.1 * shares
 
 
-def step_interest(family: Family, logits: Array | None, units: Units, rows: Sequences) -> Array:
-    """(u,) how much a sample favours each step: if it lies far out, or by its (k, u) log densities under a fit."""
+def step_interest(logits: Array, units: Units, rows: Sequences) -> Array:
+    """(u,) how much a sample favours each step, by its (k, u) log densities under a fit."""
     axis_name = rows.axis_name
-    if logits is None:
-        width = jax.eval_shape(family.points, units.x).shape[1]
-        flat = Data(units.x, units.weights)
-        steps = as_rows(flat, rows.dtype, axis_name, lambda _: {}, lambda data: data, width, None, Use.ONCE)
-        return combine([remoteness(family, steps)], units, axis_name)
     q, log_prob = softmax(logits)
     rare = (1 / (weighted_mean(q.T, units, axis_name) + 1 / rows.count)) @ q
     return combine([rare, misfit(log_prob, units, axis_name)], units, axis_name)

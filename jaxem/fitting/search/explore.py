@@ -1,0 +1,178 @@
+"""The order of a search: varied starts, then repairs of the best fit, then swaps and a last run on all rows."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxem.algorithms.default import default_algorithm
+from jaxem.core.control import branch, compiled, placeholder, repeat
+from jaxem.core.model import Model
+from jaxem.core.pytree import Node, Tree
+from jaxem.fitting.driver import Outcome, Plan, Start, drive, finish
+from jaxem.fitting.lanes import side_by_side
+from jaxem.fitting.result import Flaw, Runs, Status
+from jaxem.fitting.search import settings
+from jaxem.fitting.search.partitions import Repair, scramble, uniform
+from jaxem.fitting.search.problem import Candidate, Problem, Sample, better, blank
+from jaxem.fitting.search.settings import Effort
+from jaxem.fitting.search.swaps import merge_costs, rank, swap
+
+
+class _Search(Node):
+    """A search under way.
+
+    Attributes:
+        number: The runs so far.
+        failures: Repairs since the last one that helped.
+    """
+
+    best: Any
+    runs: Runs
+    number: Any
+    failures: Any
+    sample: Sample
+
+
+def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
+    """The best fit that the search finds."""
+    model, survey, xp = problem.model, problem.survey, problem.xp
+    effort = settings.effort(problem.units, survey.width, problem.k, problem.sample_size)
+    if problem.is_wide:
+        effort = Effort(effort.sample, 1, 0, 1, race=False)
+    race = plan
+    if effort.race:
+        tol = xp.maximum(settings.RACE_TOLERANCE / problem.number(effort.sample or problem.units), survey.tolerance)
+        steps = settings.RACE_STEPS * (1 if model.exact else 8)  # a step of L-BFGS takes one pass, and goes less far
+        race = plan.replace(algorithm=default_algorithm(model), tol=tol, max_steps=steps, stop="gain")
+        race = race.replace(max_steps=xp.minimum(steps, xp.maximum(plan.max_steps, 2)))
+
+    state = _explore(problem, race, method, effort)
+    sample, best = state.sample, state.best
+    rows = sample.rows if effort.sample is None else side_by_side(model, problem.rows)
+    if problem.k > 1 and not problem.is_wide:
+        best = swap(problem, sample, rows, best, race, wanted=plan.max_steps >= settings.RACE_STEPS)
+    if effort.race:
+        best = problem.run(sample, rows, problem.resumed(sample, rows, best.params, effort.most), plan)
+    return best.outcome.replace(result=best.outcome.result.replace(runs=state.runs))
+
+
+def _explore(problem: Problem, plan: Plan, method: str | None, effort: Effort) -> _Search:
+    """Starts and repairs. The runs follow one another, so each can be dropped as soon as it lags."""
+    xp, sampled = problem.xp, effort.sample is not None
+    count = problem.number(effort.sample) if sampled else problem.survey.observations
+
+    def attempt(state: _Search) -> _Search:
+        number, rescoring = state.number, sampled & (state.number == effort.starts)
+        if sampled:
+            state = branch(rescoring, lambda state: _resample(problem, state), state)
+        sample, old = state.sample, state.best
+        start = _next_start(problem, state, method, effort).replace(guided=xp.asarray(~rescoring))
+
+        margin, to_beat = xp.maximum(settings.MARGIN / count, 2 * problem.survey.tolerance), np.inf
+        if old is not None:
+            optimism = old.review.optimism
+            margin += (0.5 / count + optimism.max() / 8) if sampled else 0
+            # The new run's own optimism is not known yet. It is least if a rare cluster replaces a common one.
+            bar = old.score - margin - (optimism.sum() - optimism.max() / 2)
+            to_beat = xp.where((old.flaw == Flaw.SOUND.value) & plan.algorithm.monotone & plan.algorithm.tight, bar, np.inf)
+        new = problem.run(sample, sample.rows, start, plan, to_beat)
+        best, wins = better(new, old, margin)
+        failures = xp.where(wins | (number < effort.starts), 0, state.failures + 1).astype(np.int32)
+        return _Search(best, _logged(xp, state.runs, number, new.entry), number + 1, failures, sample)
+
+    def goes_on(state: _Search) -> Any:
+        hopeful = (state.number < effort.starts) | (state.failures < effort.patience)
+        return (state.number == 0) | (problem.survey.valid & hopeful & (state.number < effort.most))
+
+    sample, zero = problem.sample(), xp.zeros((), np.int32)
+    first = _Search(problem.unrun(sample, sample.rows, plan), _no_runs(problem, effort.most), zero, zero, sample)
+    return repeat(xp, goes_on, attempt, first)
+
+
+def _resample(problem: Problem, state: _Search) -> _Search:
+    """Draw a sample that favours what the best fit explains badly. The next run scores that fit on it."""
+    return state.replace(sample=problem.sample(state.best.params, 1), best=state.best.forgotten())
+
+
+def _next_start(problem: Problem, state: _Search, method: str | None, effort: Effort) -> Start:
+    xp, number, best = problem.xp, state.number, state.best
+    fresh, move = number < effort.starts, fresh_move(problem, state.sample, method, number)
+    if best is None:
+        return problem.start(state.sample, number, move)
+    repairs = xp.asarray(settings.REPAIRS, np.int32)
+    repairing = repairs[(number - effort.starts - (effort.sample is not None)) % len(repairs)]
+    vacant = _least_needed(problem, best, state.failures, number) & (settings.Move(*repairing).scatter == 0)
+    repair = Repair(best.review.owner, best.review.misfit, xp.where(fresh, problem.survey.active, vacant))
+    params = branch(fresh, lambda _: blank(problem.model, state.sample.rows, problem.key, number), best.params)
+    return problem.start(state.sample, number, xp.where(fresh, move, repairing), repair, params)
+
+
+def fresh_move(problem: Problem, sample: Sample, method: str | None, number: Any) -> Any:
+    """The `Move` of the start of this number: by the given method, or by its turn among all of them."""
+    moves = settings.STARTS if sample.space.seed_rows is None else settings.STARTS_FROM_FEW_ROWS
+    if method is not None:
+        moves = tuple(settings.METHODS[method]._replace(geometry=geometry) for geometry in (0, 1))
+    return problem.xp.asarray(moves, np.int32)[number % len(moves)]
+
+
+def _least_needed(problem: Problem, best: Candidate, failures: Any, number: Any) -> Any:
+    """(k,) the components to seed anew. The more repairs have failed, the fewer they are and the more is chance."""
+    xp, active, flawed = problem.xp, problem.survey.active, best.review.flaws > 0
+    cost, confusion = merge_costs(xp, best.review.overlap)
+    randomness = xp.minimum(failures.astype(np.float32) / (1 + problem.k / 8), min(3, 0.5 + 8 / problem.k))
+    cost *= (uniform(scramble(problem.seed, number), -1, len(active)) ** -randomness).astype(cost.dtype)
+    spare = xp.sum(active & (confusion > settings.SPARE_CONFUSION)) // (2 + 2 * (failures % 3).astype(int))
+    count = xp.clip(xp.maximum(spare, flawed.sum()), 1, xp.maximum(active.sum() // 2, 1))
+    return active & (rank(xp.where(active, xp.where(flawed, 0, cost), np.inf)) < count)
+
+
+def _no_runs(problem: Any, count: int) -> Runs:
+    xp = problem.xp
+    status, flaw = (xp.full(count, code.value, np.int32) for code in (Status.DROPPED, Flaw.FAILED))
+    return Runs(xp.full(count, -np.inf, problem.rows.dtype), status, flaw)
+
+
+def _logged(xp: Any, runs: Runs, number: Any, entry: Runs) -> Runs:
+    return jax.tree.map(lambda log, value: xp.where(xp.arange(len(log), dtype=np.int32) == number, value, log), runs, entry)
+
+
+def restart(problem: Problem, plan: Plan, method: str | None, count: int) -> Outcome:
+    """The best of `count` runs on all rows, each to its end."""
+    model, xp = problem.model, problem.xp
+    if not model.num_components:
+
+        def run_one(number: Any) -> Candidate:
+            start = Start(_own_start(model, problem.rows, problem.key, number), number)
+            outcome = finish(model, problem.rows, drive(model, problem.rows, start, problem.key, plan))
+            return Candidate(outcome, None, outcome.energy)
+    else:
+        sample = problem.sample()
+        rows = sample.rows if problem.sample_size is None else side_by_side(model, problem.rows)
+
+        def run_one(number: Any) -> Candidate:
+            start = problem.start(sample, number, fresh_move(problem, sample, method, number))
+            return problem.run(sample, rows, start, plan)
+
+    def attempt(state: tuple[Any, Runs, Any]) -> tuple[Any, Runs, Any]:
+        best, runs, number = state
+        new = run_one(number)
+        return better(new, best)[0], _logged(xp, runs, number, new.entry), number + 1
+
+    zero = xp.zeros((), np.int32)
+    unrun = None if xp is np else placeholder(jax.eval_shape(run_one, zero)).forgotten()
+    best, runs, _ = repeat(xp, lambda state: state[2] < count, attempt, (unrun, _no_runs(problem, count), zero))
+    return best.outcome.replace(result=best.outcome.result.replace(runs=runs))
+
+
+def first_start(problem: Problem, method: str | None) -> Tree:
+    """The parameters that the first of the restarts begins from."""
+    if not problem.model.num_components:
+        return _own_start(problem.model, problem.rows, problem.key, np.int32(0))
+    sample = problem.sample()
+    return problem.guided(sample, problem.start(sample, 0, fresh_move(problem, sample, method, 0)))
+
+
+@compiled()
+def _own_start(model: Model, rows: Any, key: Any, number: Any) -> Tree:
+    return model.start(rows, jax.random.fold_in(key, number))

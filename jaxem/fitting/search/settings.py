@@ -1,0 +1,120 @@
+"""The tuned numbers of the search. `python -m benchmarks.search` shows what each move earns."""
+
+import math
+from typing import NamedTuple
+
+# Samples. Up to ALL_UNITS, the search works on all rows, or on all time steps.
+ALL_UNITS = 32_768
+SAMPLE = 8192
+SAMPLE_PER_ROW_NEEDED = 16  # the sample holds this many times the rows that all components need
+MOST_LOGITS = 2**25  # components times sampled units, which bounds the memory
+
+# Effort, for a pass that holds `work` numbers.
+CHEAP_WORK = 2**21  # up to here a run takes a few milliseconds
+MOST_RUNS, USUAL_RUNS, FEWEST_RUNS = 30, 10, 3
+MOST_REPAIRS = 40  # and one for each component
+MANY_COMPONENTS = 11  # from here on every start has faults, so repairs and swaps pay better than more starts
+RACE_STEPS = 12  # for a run that will be finished later if it wins
+RACE_TOLERANCE = 0.3  # nats, on the rows that such a run sees
+MARGIN = 0.02  # nats by which a run must beat the best; closer ones have found the same maximum
+
+# Partitions.
+SEED_TRIES = 4  # rows tried for each seed of k-means++
+WIDE_TRIES = 8  # runs of k-means, where the likelihood cannot tell good partitions from bad
+MOST_WHITENED = 64  # columns; beyond them whitening costs p³, and mostly blows up noise
+CONFUSION_DECAY = 18  # how fast the cost of merging two like normal clusters falls as their rows get confused
+SPARE_CONFUSION = 0.12  # a component is spare if this share of its rows might as well belong to others
+
+# Wide data: a component has fewer rows than its covariance needs.
+WIDE_PARAMS = 8  # parameters for each component and column, above which a model counts as having covariances
+WIDE_CELLS = 3  # cells of data for each parameter, under which the floor rises
+WIDE_FLOOR = 0.1  # the floor for no data at all, as a share of each column's variance
+
+# Soundness.
+NARROW = 20  # a component is narrow if its density is this many times the usual
+NARROW_ROWS = 3  # times the rows that the family needs: a narrow component with fewer must prove itself
+NARROW_EVIDENCE = 1.5  # its proof, in nats for each parameter and for each log of the number of observations
+
+# Swaps.
+FEWEST_SWAP_ROWS = 2000
+FEWEST_TRIALS = 12  # splits measured side by side
+SPLIT_ROUNDS, MERGE_ROUNDS = 14, 3
+FIRST_BALLAST, LAST_BALLAST = 4.0, 0.5  # rows of the parent that each half keeps, in units of the rows that it needs
+CHANCE_GAIN = 1.5  # nats for each parameter that a needless component can gain by fitting noise
+SWAP_PATIENCE = 4  # rounds of trials that may fail on end while a component is needless
+MOST_SWAP_ROUNDS = 10  # and one for every four components
+
+
+class Move(NamedTuple):
+    """A way to make a partition.
+
+    Attributes:
+        geometry: 0 measures distances on standardised columns, 1 on whitened ones, and 2 in the data's own units.
+        spread_out: Seeds are drawn by their distance from the others, as in k-means++, and not uniformly.
+        lloyd: Rounds of Lloyd's algorithm after seeding.
+        scatter: The percentage of units that go to a random component.
+        peel: A new component takes the worst explained units of another.
+    """
+
+    geometry: int = 0
+    spread_out: int = 0
+    lloyd: int = 0
+    scatter: int = 0
+    peel: int = 0
+
+
+METHODS = {
+    "kmeans": Move(spread_out=1, lloyd=5),
+    "kmeans++": Move(spread_out=1),
+    "random_rows": Move(),
+    "random_partition": Move(scatter=100),
+}
+STARTS = (
+    Move(0, 1, 5), Move(2, 1, 5), Move(1, 1, 5), Move(0, 1), Move(scatter=100), Move(1, 1), Move(0), Move(1),
+)  # fmt: skip
+"""In turn."""
+STARTS_FROM_FEW_ROWS = (Move(0, 1, 5), Move(), Move(), Move(scatter=100), Move(), Move(1, 1), Move(), Move())
+"""For components that need not be clusters of points, such as regression lines."""
+REPAIRS = (
+    Move(0, 1, 2), Move(peel=1), Move(1, 1, 2), Move(0), Move(0, 1), Move(peel=1), Move(1), Move(scatter=30),
+)  # fmt: skip
+
+
+class Effort(NamedTuple):
+    """How hard to search.
+
+    Attributes:
+        sample: The number of units to search on, or None for all.
+        patience: How many repairs may fail on end.
+        most: The most runs in all.
+        race: Runs are cut short, and only the winner is finished.
+    """
+
+    sample: int | None
+    starts: int
+    patience: int
+    most: int
+    race: bool
+
+
+def sample_size(units: int, k: int, min_rows: int, sharded: bool) -> int | None:
+    """How many units starts are made from; None if the data are small enough to use them all."""
+    wanted = max(SAMPLE, SAMPLE_PER_ROW_NEEDED * k * min_rows)
+    size = min(2 ** math.ceil(math.log2(wanted)), ALL_UNITS, MOST_LOGITS // k)
+    size = max(size, SAMPLE_PER_ROW_NEEDED * k)
+    return size if sharded or (units > 2 * size and (units > ALL_UNITS or units * k > MOST_LOGITS)) else None
+
+
+def effort(units: int, width: int, k: int, sample: int | None) -> Effort:
+    """The effort for this many units, when a pass holds `width` numbers for each."""
+    work = (sample or units) * width
+    if k == 1:
+        return Effort(sample, 1, 0, 1, sample is not None)
+    runs = min(max(CHEAP_WORK // work, USUAL_RUNS), MOST_RUNS)
+    if work > CHEAP_WORK:
+        runs = max(round(USUAL_RUNS * math.sqrt(CHEAP_WORK / work)), FEWEST_RUNS)
+    if sample is not None:  # about as much work as the last run on all rows
+        runs = min(runs, max(units // (3 * sample), 6))
+    starts, patience = (max(runs // 2, 2) if k < MANY_COMPONENTS else 2), runs // 2 + min(k // 2, runs // 2)
+    most = starts + min(MOST_REPAIRS + k, runs * max(k, 8) // 3)
+    return Effort(sample, starts, patience, most, sample is not None or work > CHEAP_WORK)
