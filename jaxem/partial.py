@@ -121,7 +121,7 @@ class Descent(Node):
         def aim(point: Point, state: Tree) -> tuple[Array, Array, Tree]:
             direction, new = self.update(objective, origin, point, state)
             pull = zeros if learns_curvature(state) else self.pull(origin, state)
-            return direction, jnp.maximum(point.gradient @ pull, 0), new
+            return direction, jnp.maximum(point.gradient @ pull, 0) + pull @ pull, new
 
         def advance(index: Array, carry: tuple[Point, Tree]) -> tuple[Point, Tree]:
             direction, allowed, state = lax.cond(index > 0, aim, lambda _, state: (zeros, zeros[0], state), *carry)

@@ -119,7 +119,9 @@ def _judged(state: State, land: Landscape, rows: Any, step: Tree, gradient: Tree
     sinking = (from_end < 0.75 * gain) & (gain * rows.observations < 1)
     params = select(sinking, chart.merge(full.params, params), params)
     noise = full.noise * rows.total / rows.observations  # a row may be a whole sequence
-    remaining = jnp.where(gain > 4 * (blur + noise**2), _SLOWNESS * gain, 0)
-    # Weight decay comes to rest where F could still fall.
-    stalled = (moved < 1e-4 * gain) & (remaining * rows.observations > 0.003) & jnp.logical_not(decays)
+    # Weight decay leaves the maximum, and comes to rest where F could still fall.
+    left = jnp.where(decays, jnp.maximum(gain, moved), gain)
+    remaining = jnp.where(left > 4 * (blur + noise**2), _SLOWNESS * left, 0)
+    stands = jnp.where(decays, jnp.all(ravel_pytree(step)[0] == 0), moved < 1e-4 * gain)
+    stalled = stands & (remaining * rows.observations > 0.003)
     return state.after(full.replace(params=params), gain, passes).replace(remaining=remaining, stalled=stalled)

@@ -92,9 +92,13 @@ class Information(Node):
         """Summed over the blocks, each times its weight."""
         return jnp.sum(self.count[:, None] * jnp.square(self._standard(change)))
 
-    def step(self, like: Tree) -> Tree:
-        """The change of the leaves in Newton's step."""
-        return self._raw(self.newton, like)
+    def advance(self, about: Tree) -> Tree:
+        """The parameters after Newton's step."""
+        old = self._flat(about)
+        new = old + _apply(self.colouring, self.newton)
+        if self.shear is not None:  # the intercept follows the coefficients as they were rounded
+            new += matvec(self.shear, new - old)
+        return _unflatten_blocks(new, about)
 
     def solve(self, gradient: Tree) -> Tree:
         """The inverse of the summed information, applied to a gradient with respect to the leaves."""

@@ -29,7 +29,7 @@ class Tilewise(abc.ABC):
 
 def is_iterative(model: Model) -> bool:
     """Whether some part of the model has no closed form, and only proposes its M-step."""
-    return not getattr(model, "exact", True)
+    return hasattr(model, "chart_from") and not model.exact  # type: ignore[attr-defined]
 
 
 def slope(

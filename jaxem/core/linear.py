@@ -19,6 +19,14 @@ from jaxem.core.rows import across
 _MOST_ROUNDS = 4  # each resolves features that are about √ε of those before, and the data hold only ε
 
 
+class Linear:
+    """A family or a gate with a linear predictor."""
+
+    def covariates(self, x: Tree) -> Any:
+        """The covariates among its observations or inputs."""
+        return x
+
+
 class LinearParams(Params):
     """`intercept` (k,) and `coefficients` (k, p)."""
 

@@ -120,7 +120,7 @@ class CustomFamily(Family, Informed):
         return score_information(about, stats, stats["count"], prior, free)
 
     def maximize(self, about: Tree, stats: Stats) -> Estimate:
-        return Estimate(jax.tree.map(jnp.add, about, self.information(about, stats).step(about)))
+        return Estimate(self.information(about, stats).advance(about))
 
     def log_prior(self, params: Tree) -> Any:
         if self.prior is None:
@@ -128,11 +128,12 @@ class CustomFamily(Family, Informed):
         name = "CustomFamily's prior"
         return jax.vmap(lambda theta: as_scalar(name, call_user(name, self.prior, theta), float_type(theta)))(params)
 
-    def _theta(self, key: Array, x: Tree) -> Tree:
+    def theta(self, key: Array, x: Tree) -> Tree:
+        """What `init` returns, with nothing but floats for leaves."""
         return as_value_tree(call_user("CustomFamily's init", self.init, key, x), "What CustomFamily's init returns")
 
     def width(self, x: Tree, k: int) -> int:
-        theta = jax.eval_shape(lambda x: self._theta(jax.random.key(0), x), x)
+        theta = jax.eval_shape(lambda x: self.theta(jax.random.key(0), x), x)
         cells = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(x))
         return k * (1 + cells + sum(leaf.size for leaf in jax.tree.leaves(theta)))
 
@@ -151,7 +152,7 @@ class CustomFamily(Family, Informed):
         return lax.map(one, (jax.random.split(key, len(z)), z, given), batch_size=1024)
 
     def blank(self, x: Tree, weights: Array, k: int, key: Array) -> Tree:
-        params = jax.vmap(lambda key: cast(self._theta(key, x), weights.dtype))(jax.random.split(key, k))
+        params = jax.vmap(lambda key: cast(self.theta(key, x), weights.dtype))(jax.random.split(key, k))
         if not jax.tree.leaves(params):
             raise ValueError("CustomFamily's init must return the parameters of one component, but returned none.")
         return params

@@ -108,7 +108,7 @@ class GLM(Regression, Informed):
         return carried_back(on_basis, *basis.maps())
 
     def maximize(self, about: LinearParams, stats: Stats) -> Estimate:
-        return Estimate(jax.tree.map(jnp.add, about, self.information(about, stats).step(about)))
+        return Estimate(self.information(about, stats).advance(about))
 
     def is_safe(self, change: LinearParams) -> Array:
         """If no row's η moves by over 1, no variance grows over e-fold, and Newton's step gains."""

@@ -11,7 +11,7 @@ from jaxem.core.chart import Informed, Patch
 from jaxem.core.family import Estimate, Values, as_floats, check_names
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.linalg import diagonal, invert_unit_lower, ldl, matmul, matvec, unit_lower
-from jaxem.core.linear import LinearParams
+from jaxem.core.linear import LinearParams, level_at
 from jaxem.core.pytree import Node, Params, cast, epsilon, float_type, zeros_like
 from jaxem.families.columnwise import column_means
 from jaxem.families.domains import POSITIVE, REAL
@@ -106,10 +106,9 @@ class LinearRegression(Regression, Informed):
         lower, pivots = ldl(scatter, floor)
 
         slopes = -invert_unit_lower(lower)[:, -1, :-1]
-        coefficients = about.scale[:, None] * matvec(kernel.whitening.mT, slopes)
+        coefficients = about.coefficients + about.scale[:, None] * matvec(kernel.whitening.mT, slopes)
         level = about.scale * (mean[:, -1] - jnp.sum(slopes * mean[:, :-1], 1))
-        intercept = about.intercept + (level - jnp.sum(coefficients * frame.centre, 1))
-        coefficients += about.coefficients
+        intercept = about.intercept + (level - jnp.sum((coefficients - about.coefficients) * frame.centre, 1))
 
         residual = pivots[:, -1]
         if prior is not None:
@@ -202,7 +201,7 @@ class ResidualKernel(Kernel):
     def view(self, x: Pair) -> tuple[Array, Array, Array]:
         (covariates, response), params = x, self.params
         seen, offsets = ~jnp.isnan(response), covariates - params.frame.centre[:, :, None]
-        level = params.intercept + jnp.sum(params.coefficients * params.frame.centre, 1)
+        level = level_at(params.intercept, params.coefficients, params.frame.centre)
         residuals = (jnp.where(seen, response, 0) - level[:, None]) - jnp.sum(
             params.coefficients[:, :, None] * offsets, 1
         )

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.core.family import Family, Faults, any_in_row, as_matrix
+from jaxem.core.linear import Linear
 from jaxem.core.pytree import Tree
 
 Pair = tuple[Array, Array]
 
 
-class Regression(Family):
+class Regression(Family, Linear):
     """Observations are `(covariates, response)`, (n, p) and (n,). `missing=True` lets a response be NaN.
 
     The parameters have `intercept` (k,) and `coefficients` (k, p).
@@ -29,6 +30,9 @@ class Regression(Family):
     def faults(self, x: Pair) -> Faults:
         unknown = any_in_row(jnp.isnan, x[0])
         return {"has a covariate that is NaN. Only a response may be missing": unknown, **super().faults(x)}
+
+    def covariates(self, x: Pair) -> Array:
+        return x[0]
 
     def given(self, x: Pair) -> Array:
         return x[0]

@@ -12,7 +12,7 @@ from jaxem.core.chart import Information, Informed
 from jaxem.core.family import Faults, as_matrix, check_names
 from jaxem.core.gate import Gate, from_mixture
 from jaxem.core.kernel import Stats
-from jaxem.core.linear import Basis, LinearParams, Weighting, carried_back, predictor, steadied
+from jaxem.core.linear import Basis, Linear, LinearParams, Weighting, carried_back, predictor, steadied
 from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Tree, cast, float_type, static
 from jaxem.core.scores import score_information, score_sums, varying_like
@@ -75,7 +75,7 @@ class GroupGate(ConstantGate):
         return jnp.sum(about.weights * change.logits**2) / self.num_groups
 
 
-class LinearGate(Gate, Informed):
+class LinearGate(Gate, Informed, Linear):
     """weights = softmax(intercept + coefficients · input), for (n, g) inputs (Dayton and Macready, 1988).
 
     The values are `intercept` (k,) and `coefficients` (k, g). Those of the first component are 0.
@@ -112,7 +112,7 @@ class LinearGate(Gate, Informed):
         return carried_back(on_basis, joined(forth), joined(back), joined(shear), free & open_[:, order % f])
 
     def maximize(self, about: LinearParams, stats: Stats) -> LinearParams:
-        return jax.tree.map(jnp.add, about, self.information(about, stats).step(about))
+        return self.information(about, stats).advance(about)
 
     def centred(self, inputs: Array, weighting: Weighting) -> "LinearGate":
         if self.basis is not None:
@@ -178,7 +178,8 @@ class CustomGate(Gate, Informed):
     def _of_row(self, params: Tree, row: Tree) -> Array:
         return self.normalize(jnp.asarray(self._logits(params, row), float_type(params)))
 
-    def _theta(self, key: Array, inputs: Tree) -> Tree:
+    def theta(self, key: Array, inputs: Tree) -> Tree:
+        """What `init` returns, with nothing but floats for leaves."""
         return as_value_tree(call_user("CustomGate's init", self.init, key, inputs), "What CustomGate's init returns")
 
     def log_weights(self, params: Tree, inputs: Tree) -> Array:
@@ -202,7 +203,7 @@ class CustomGate(Gate, Informed):
         return score_information(about, stats, stats["count"].sum()[None], prior)
 
     def maximize(self, about: Tree, stats: Stats) -> Tree:
-        return jax.tree.map(jnp.add, about, self.information(about, stats).step(about))
+        return self.information(about, stats).advance(about)
 
     def log_prior(self, params: Tree) -> Any:
         if self.log_density is None:
@@ -211,14 +212,14 @@ class CustomGate(Gate, Informed):
         return as_scalar(name, call_user(name, self.log_density, params), float_type(params))
 
     def width(self, inputs: Tree, m: int) -> int:
-        theta = jax.eval_shape(lambda inputs: self._theta(jax.random.key(0), inputs), inputs)
+        theta = jax.eval_shape(lambda inputs: self.theta(jax.random.key(0), inputs), inputs)
         return m * (2 + sum(leaf.size for leaf in jax.tree.leaves(theta)))
 
     def observe(self, inputs: Tree, dtype: Any) -> Tree:
         return as_rows(inputs, dtype)
 
     def blank(self, inputs: Tree, m: int, dtype: Any, key: Array) -> Tree:
-        theta = cast(self._theta(key, inputs), dtype)
+        theta = cast(self.theta(key, inputs), dtype)
         logits = jax.eval_shape(self._logits, theta, jax.tree.map(lambda leaf: leaf[0], inputs))
         if (shape := getattr(logits, "shape", f"a {type(logits).__name__}")) != (m,):
             raise ValueError(f"CustomGate's logits must return shape ({m},) for one row, but returned {shape}.")

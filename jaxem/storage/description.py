@@ -13,6 +13,7 @@ import numpy as np
 
 import jaxem
 from jaxem.core.pytree import Node, Tree
+from jaxem.core.values import Constant
 from jaxem.families.frame import FrameFamily
 from jaxem.families.frame_columns import Column
 from jaxem.models.unlike import Unlike
@@ -62,6 +63,7 @@ def describe(value: Any, name: str, arrays: Arrays) -> Description:
     leaves = [] if name.startswith("model") else jax.tree.leaves(value)
     if any(leaf is value for leaf in leaves):
         raise ValueError(f"A file holds only arrays, numbers and text, but {name} is a {type(value).__name__}.")
+    value = value.value if isinstance(value, Constant) else value
     label = getattr(value, "__name__", type(value).__name__)
     return {"code": label, "leaves": [part(*item) for item in enumerate(leaves)]}
 

@@ -15,6 +15,7 @@ from jaxem.core.names import names_in, with_names
 from jaxem.core.pytree import Tree, subtract
 from jaxem.storage import archive
 from jaxem.storage.archive import Arrays
+from jaxem.storage.containers import in_own_classes
 from jaxem.storage.description import Description, describe, find_code, outline, rebuild
 
 _HARMLESS = 1e-4  # a squared length: rounding may move a component by a hundredth of its spread
@@ -51,7 +52,8 @@ def load(
     Args:
         path: The file.
         model: Used in place of the file's model. Needed if that holds functions or classes of your own.
-        like: Parameters of the same structure. Needed if they hold classes of your own, such as a NamedTuple.
+        like: Parameters of the same structure. Needed if they hold classes of your own, such as a network's
+            modules, unless the model's `init` functions can make those without looking at the data.
         max_bytes: The most memory that the arrays, and the parameters made from them, may take.
 
     Raises:
@@ -72,8 +74,8 @@ def load(
 def _restore(header: Description, arrays: Arrays, given: Any, like: Tree, max_bytes: int) -> tuple[Any, Tree]:
     _check_model(header["model"], given)
     values = rebuild(header["values"], arrays)
-    if like is None and (classes := sorted(set(find_code(header["values"])))):
-        raise ValueError(f"its parameters hold {classes}. Pass like=, with parameters of the same structure")
+    if like is None and any(find_code(header["values"])):
+        values = in_own_classes(given, header["values"], values)
     wide = _holds_float64(values)
     with jax.enable_x64(wide or jax.config.read("jax_enable_x64")):
         model = rebuild(header["model"], arrays) if given is None else given
