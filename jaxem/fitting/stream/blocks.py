@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from jaxem.core.control import compiled
-from jaxem.core.data import Data
+from jaxem.core.data import Data, num_rows
 from jaxem.core.entry import first_fault, refuse_too_few
-from jaxem.core.latent import ComponentModel
+from jaxem.core.model import Model
 from jaxem.core.pytree import Tree, float_type
 from jaxem.core.rows import Rows
 from jaxem.core.tiling import Use
@@ -75,9 +75,9 @@ class Stream:
     valid = True
     axis_name = None
 
-    def __init__(self, model: ComponentModel, source: Any, start: Tree, block_size: int | None, multiple: int) -> None:
+    def __init__(self, model: Any, source: Any, start: Tree, block_size: int | None, multiple: int) -> None:
         self.model, self.source, self.block_size, self.multiple = model, source, block_size, multiple
-        self.reader = Reader(model, start)
+        self.reader = (Reader if model.sequential else _RowReader)(self.model, start)
         self.size: int | None = None
         self.sums = np.zeros(3)
         self.passes = 0
@@ -172,6 +172,15 @@ class Stream:
         return -(-size // self.multiple) * self.multiple
 
 
+class _RowReader(Reader):
+    """For a model whose rows are not sequences, whether or not it has components."""
+
+    def _sequences(self, data: Data) -> Data:
+        num_rows(data)
+        self._check(jax.tree.map(lambda leaf: leaf.shape[1:], data.replace(weights=None)))
+        return data
+
+
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An empty array that starts on a multiple of 64 bytes, so that a CPU device can use it without a copy."""
     size = math.prod(shape) * dtype.itemsize
@@ -186,11 +195,11 @@ def _block_size(batch: Data) -> int:
 
 
 @compiled("dtype")
-def _prepare(model: ComponentModel, data: Data, dtype: Any) -> Rows:
+def _prepare(model: Model, data: Data, dtype: Any) -> Rows:
     return model.prepare(data, dtype, use=Use.STREAM)
 
 
 @compiled("dtype")
-def _prepare_trusted(model: ComponentModel, data: Data, dtype: Any) -> Rows:
+def _prepare_trusted(model: Model, data: Data, dtype: Any) -> Rows:
     """For rows that an earlier pass has checked: the checks drop out of the compiled code."""
     return _prepare(model, data, dtype).replace(valid=jnp.array(True))
