@@ -12,7 +12,7 @@ from jax.scipy import stats
 import jaxem
 from benchmarks.timing import seconds, table, warm
 
-SIZES = {"small": (2_000, 2, 3), "large": (90_000, 5, 6)}  # rows, columns, components
+SIZES = {"small": (2_000, 2, 3), "large": (50_000, 4, 5)}  # rows, columns, components
 CLOSE = 0.1  # nats from the best log-likelihood seen, at which the optimum counts as reached
 MOST_STEPS = 300
 
@@ -87,11 +87,11 @@ def direct(log_prob, params, x, steps):
 def first_close(gap, path, count):
     """How many steps of a path it takes to come close, or None."""
     low, high = 0, count
-    if not gap(jax.tree.map(lambda leaf: leaf[high - 1], path)) < CLOSE:
+    if not gap(_entry(path, high - 1)) < CLOSE:
         return None
     while high - low > 1:
         middle = (low + high) // 2
-        close = gap(jax.tree.map(lambda leaf: leaf[middle - 1], path)) < CLOSE  # noqa: B023
+        close = gap(_entry(path, middle - 1)) < CLOSE
         low, high = (low, middle) if close else (middle, high)
     return high
 
@@ -102,29 +102,39 @@ LBFGS = jaxem.Gradient(optax.lbfgs())
 def race(log_prob, size):
     x, start = problem(log_prob, *SIZES[size])
     model, params = model_of(log_prob, start)
-    first = seconds(lambda: jaxem.fit(model, x, init=params))
-    result, ours = jaxem.fit(model, x, init=params), warm(lambda: jaxem.fit(model, x, init=params))
+
+    def fit(algorithm=None, tol=None, steps=None):
+        return jaxem.fit(model, x, init=params, algorithm=algorithm, tol=tol, max_steps=steps, history=65, record=_same)
+
+    first, result, repeats = seconds(fit), fit(), 20 if size == "small" else 2
     best = np.float64(jaxem.log_prob(model, result.params, x))
 
     def gap(params):
         return np.sum(best - np.float64(jaxem.log_prob(model, params, x)))
 
-    # The others are stopped by an oracle, at the first step that is close. The default fit must find its own end.
-    their_first = seconds(lambda: direct(log_prob, params, x, 0))
-    count = 32
-    while (steps := first_close(gap, direct(log_prob, params, x, count), count)) is None and count < 128:
-        count *= 2
-    theirs = warm(lambda: direct(log_prob, params, x, steps or count), repeats=2)
+    def time_to_close(run, path_of):
+        """An oracle stops each method at its first step that is close."""
+        for count in 16, 64:
+            if steps := first_close(gap, path_of(count), count):
+                return min(seconds(functools.partial(run, steps)) for _ in range(repeats))
+        return np.nan
 
-    def gradient(steps):
-        options = {"tol": 0, "max_steps": steps, "history": MOST_STEPS, "record": _same}
-        return jaxem.fit(model, x, init=params, algorithm=LBFGS, **options)
+    def time_of(algorithm):
+        run = functools.partial(fit, algorithm, 0)
+        return time_to_close(run, lambda count: jax.tree.map(lambda leaf: leaf[1:], run(count + 1).recorded))
 
-    needed = first_close(gap, gradient(count).recorded, count)
-    optax_steps = needed and 1e3 * warm(lambda: gradient(needed - 1), repeats=2)
-    reached = steps or f"over {count}"
-    timings = 1e3 * ours, int(result.num_passes), 1e3 * theirs, reached, theirs / ours, optax_steps
-    return log_prob.__name__, size, *timings, first, their_first + theirs
+    whole, by_hand = min(seconds(fit) for _ in range(repeats)), functools.partial(direct, log_prob, params, x)
+    their_first = seconds(lambda: by_hand(0))
+    # The default's steps are uneven, so its path is followed only as far as it goes by itself.
+    steps = next((s for s in range(1, int(result.num_steps)) if gap(_entry(result.recorded, s)) < CLOSE), None)
+    ours = min(seconds(lambda: fit(None, 0, steps)) for _ in range(repeats)) if steps else whole
+    theirs = time_to_close(by_hand, by_hand)
+    times = 1e3 * theirs, 1e3 * ours, theirs / ours, 1e3 * whole, int(result.num_passes), time_of(LBFGS) / theirs
+    return log_prob.__name__, size, *times, first, their_first + theirs
+
+
+def _entry(path, index):
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[index], path)
 
 
 def _same(params):
@@ -146,23 +156,23 @@ def odd_units(log_prob):
 def partial_step(name, model, params, x):
     q, optimizer = jaxem.e_step(model, params, x), optax.adam(0.01)
     gradient, state = jax.jit(jax.grad(jaxem.free_energy, 1)), optimizer.init(params)
-    one = warm(lambda: gradient(model, params, x, q), repeats=5)
-    step = warm(lambda: jaxem.partial_m_step(model, params, x, q, optimizer, state), repeats=5)
+    one = warm(lambda: gradient(model, params, x, q), repeats=10)
+    step = warm(lambda: jaxem.partial_m_step(model, params, x, q, optimizer, state), repeats=10)
     return name, 1e3 * one, 1e3 * step, step / one
 
 
 def partial_steps():
     x, start = problem(logistic, *SIZES["large"])
     yield partial_step("logistic", *model_of(logistic, start), x)
-    model = jaxem.Mixture(jaxem.Gaussian(), 6)
-    values = {"mean": start["location"], "covariance": 4 * np.eye(5)}
-    yield partial_step("Gaussian", model, model.params(weights=np.ones(6), components=values), x)
+    k, d = start["location"].shape
+    model, values = jaxem.Mixture(jaxem.Gaussian(), k), {"mean": start["location"], "covariance": 4 * np.eye(d)}
+    yield partial_step("Gaussian", model, model.params(weights=np.ones(k), components=values), x)
 
     def expert(theta, row):
         mean, log_scale = theta["out"] @ jnp.tanh(theta["middle"] @ jnp.tanh(theta["in"] @ row[1:]))
         return stats.norm.logpdf(row[0], mean, jnp.exp(log_scale))
 
-    shapes, rng = {"in": (3, 32, 4), "middle": (3, 32, 32), "out": (3, 2, 32)}, np.random.default_rng(0)
+    shapes, rng = {"in": (3, 32, 3), "middle": (3, 32, 32), "out": (3, 2, 32)}, np.random.default_rng(0)
     start = {name: jnp.asarray(0.1 * rng.normal(size=shape), jnp.float32) for name, shape in shapes.items()}
     yield partial_step("neural experts", *model_of(expert, start), x[:20_000])
 
@@ -170,10 +180,10 @@ def partial_steps():
 if __name__ == "__main__":
     densities = [logistic, skew_normal, censored_weibull, zero_inflated_poisson]
     densities = [density for density in densities if density.__name__ in sys.argv[1:]] or densities
-    header = ["density", "size", "default fit, ms", "passes", "direct L-BFGS, ms", "steps", "speed-up"]
+    header = ["density", "size", "direct L-BFGS, ms", "default, ms", "speed-up", "to convergence, ms", "passes"]
     table(
-        "A CustomFamily from one start to the optimum: 2,000 × 2 with k = 3, and 90,000 × 5 with k = 6",
-        [*header, "Gradient(lbfgs), ms", "first call, s", "direct's first call, s"],
+        "A CustomFamily from one start to within 0.1 nat: 2,000 × 2 with k = 3, and 50,000 × 4 with k = 5",
+        [*header, "Gradient(lbfgs) / direct", "first call, s", "direct's first call, s"],
         (race(density, size) for density in densities for size in SIZES),
     )
     table(

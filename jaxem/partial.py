@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxem.core.chart import Chart
-from jaxem.core.descent import Point, line_search
+from jaxem.core.descent import Point, Slope, line_search
 from jaxem.core.iterative import propose, slope
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Update
@@ -32,6 +32,9 @@ from jaxem.steps import call_with_q, require_components
 
 # What these remember is true of one objective only.
 _CURVATURE = (optax.ScaleByLBFGSState, optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
+
+Objective = Callable[[Tree], tuple[Array, Tree]]
+"""From a step, a value and its gradient."""
 
 
 class Landscape(Node):
@@ -68,6 +71,14 @@ class Landscape(Node):
         components = jax.tree.map(lambda a, b: jnp.where(on_floor, a, b), solved.components, moved.components)
         return (solved if self.solves_weights else moved).replace(components=components)
 
+    def arrive(self, step: Tree) -> Tree:
+        """The parameters after the last step, with the fixed values written in."""
+        params = self.place(step)
+        if self.chart.patches.mixing.exact and not self.solves_weights:
+            # An optimizer may add a constant to the logits, which would look like a distance from the M-step's.
+            params = params.replace(mixing=jax.tree.map(jax.nn.log_softmax, params.mixing))
+        return self.model.constrain(params)
+
     def slope(self, step: Tree, rows: Rows, at: Tree, total: Any = None) -> tuple[Array, Tree]:
         """The objective of `jaxem.core.iterative.slope` after a step, and its gradient with respect to the step."""
         params, pull_back = jax.vjp(self.place, step)
@@ -87,9 +98,7 @@ class Descent(Node):
             raise ValueError(f"optimizer must be from optax, such as optax.adam(0.02), not {self.optimizer!r}.")
         self._set(steps=positive_integer(self.steps, "steps"))
 
-    def update(
-        self, objective: Callable[[Tree], tuple[Array, Tree]], origin: Tree, point: Point, opt_state: Tree
-    ) -> tuple[Array, Tree]:
+    def update(self, objective: Objective, origin: Tree, point: Point, opt_state: Tree) -> tuple[Array, Tree]:
         """The optimizer's flat update and its new state, at a step `point.x` from the position `origin`."""
         unravel = ravel_pytree(origin)[1]
 
@@ -106,8 +115,11 @@ class Descent(Node):
         update = ravel_pytree(_typed_like(update, origin))[0]
         return select(all_finite(update), (update, _typed_like(new, opt_state)), (jnp.zeros_like(update), opt_state))
 
-    def descend(self, land: Landscape, rows: Rows, at: Tree, opt_state: Tree) -> tuple[Tree, Tree, Tree]:
-        """The step that `steps` checked updates make, the gradient after it, and the optimizer's state."""
+    def descend(self, land: Landscape, rows: Rows, at: Tree, opt_state: Tree, finely: bool) -> tuple[Tree, Tree, Tree]:
+        """The step that `steps` checked updates make, the last gradient, and the optimizer's state.
+
+        Checking the last update `finely`, also where rounding hides the change of F, takes one more gradient.
+        """
         origin = land.position
         zeros, unravel = ravel_pytree(zeros_like(origin))
 
@@ -118,17 +130,19 @@ class Descent(Node):
             value, gradient = objective(unravel(x))
             return value, ravel_pytree(gradient)[0]
 
-        def aim(point: Point, state: Tree) -> tuple[Array, Array, Tree]:
+        def advance(check: Slope, point: Point, state: Tree) -> tuple[Point, Tree]:
             direction, new = self.update(objective, origin, point, state)
             pull = zeros if learns_curvature(state) else self.pull(origin, state)
-            return direction, jnp.maximum(point.gradient @ pull, 0) + pull @ pull, new
+            allowed = jnp.maximum(point.gradient @ pull, 0) + pull @ pull
+            return line_search(check, point, direction, land.full.noise, allowed), new
 
-        def advance(index: Array, carry: tuple[Point, Tree]) -> tuple[Point, Tree]:
-            direction, allowed, state = lax.cond(index > 0, aim, lambda _, state: (zeros, zeros[0], state), *carry)
-            return line_search(flat, carry[0], direction, land.full.noise, allowed), state
-
-        point, opt_state = lax.fori_loop(0, self.steps + 1, advance, (Point.unseen(zeros), opt_state))
-        return unravel(point.x), unravel(point.gradient), opt_state
+        point = Point(zeros, *flat(zeros))
+        if count := self.steps - (not finely):
+            point, opt_state = lax.fori_loop(0, count, lambda _, carry: advance(flat, *carry), (point, opt_state))
+        gradient = unravel(point.gradient)
+        if not finely:
+            point, opt_state = advance(lambda x: (flat(x)[0], zeros), point, opt_state)
+        return unravel(point.x), gradient, opt_state
 
     def pull(self, position: Tree, opt_state: Tree) -> Array:
         """The flat update that is left without gradient or momentum: weight decay, which is allowed to raise F."""
@@ -216,6 +230,6 @@ def _partial_m_step(model: ComponentModel, params: Tree, rows: Rows, work: _Work
     land = Landscape.around(model.centred(rows), params, rows)
     # Between calls the state's positions are those of the leaves, as `optimizer.init(params)` makes them.
     opt_state = descent.shifted(_typed_like(kept, fresh), subtract(land.position, params))
-    step, _, opt_state = descent.descend(land, rows, params, opt_state)
-    new = model.constrain(land.place(step))
+    step, _, opt_state = descent.descend(land, rows, params, opt_state, finely=False)
+    new = land.arrive(step)
     return new, descent.shifted(opt_state, subtract(new, jax.tree.map(jnp.add, land.position, step)))

@@ -11,7 +11,6 @@ from scipy import optimize, stats
 
 import jaxem
 from jaxem import CustomModel, Data
-from jaxem.algorithms.plain_gradient import PlainGradient
 from jaxem.core.row_totals import weighted_total
 
 # A meta-analysis: x = u + e, where u ~ N(mean, variance) is hidden and each row's error is known.
@@ -231,9 +230,9 @@ def test_a_free_energy_stands_in_for_the_likelihood():
 @pytest.mark.parametrize(
     ("model", "algorithm"),
     [
-        (CustomModel(e_step, None, free_energy=free_energy), PlainGradient(optax.lbfgs(), 3)),
-        (CustomModel(e_step, None, free_energy=free_energy), PlainGradient(optax.adam(0.05))),
-        (PER_ROW, PlainGradient(optax.sgd(optax.exponential_decay(0.5, 100, 0.5)), batch_size=100)),
+        (CustomModel(e_step, None, free_energy=free_energy), jaxem.Gradient(optax.lbfgs(), 3)),
+        (CustomModel(e_step, None, free_energy=free_energy), jaxem.Gradient(optax.adam(0.05))),
+        (PER_ROW, jaxem.Gradient(optax.sgd(optax.exponential_decay(0.5, 100, 0.5)), batch_size=100)),
     ],
     ids=["lbfgs", "adam", "minibatches"],
 )
@@ -244,7 +243,7 @@ def test_gradient_m_steps(model, algorithm):
 
 
 def test_a_fit_without_an_m_step_has_derivatives():
-    model, algorithm = CustomModel(e_step, None, free_energy=free_energy), PlainGradient(optax.lbfgs())
+    model, algorithm = CustomModel(e_step, None, free_energy=free_energy), jaxem.Gradient(optax.lbfgs())
     slope = jax.grad(lambda shift: jaxem.fit(model, (X + shift, ERROR), init=START, algorithm=algorithm).params["mean"])
     assert_allclose(slope(0.0), 1, rtol=1e-2)
 

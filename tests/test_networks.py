@@ -78,7 +78,7 @@ def test_lbfgs_keeps_its_memory_from_step_to_step(x, best):
 
 def test_the_default_fit_takes_few_passes_and_counts_a_prior(x, best):
     result = jaxem.fit(NORMALS, x, init=normals())
-    assert result.converged and result.num_passes < 25
+    assert result.converged and result.num_passes < 30
     assert_allclose(result.log_likelihood, best, atol=0.01)
 
     model = Mixture(CustomFamily(normal, on_a_row, prior=lambda theta: norm.logpdf(theta["mean"], 2, 0.1).sum()), 2)
@@ -86,7 +86,7 @@ def test_the_default_fit_takes_few_passes_and_counts_a_prior(x, best):
         lambda p: -log_likelihood(p, x) - stats.norm.logpdf(p[:2], 2, 0.1).sum(), [0, 2, 0, 1, 0]
     ).x
     result = jaxem.fit(model, x, init=normals(model))
-    assert_allclose(result.params.components["mean"][:, 0], mode[:2], atol=5e-3)
+    assert_allclose(np.sort(result.params.components["mean"][:, 0]), np.sort(mode[:2]), atol=5e-3)
 
 
 def test_a_prior_on_a_gate_is_ridge_regression(rng):

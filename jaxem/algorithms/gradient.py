@@ -1,5 +1,6 @@
 """Generalised EM with an optax optimizer for its M-step (Neal and Hinton, 1998)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,11 +12,12 @@ from jaxem.algorithms.base import Algorithm, State
 from jaxem.algorithms.blocks import deal
 from jaxem.core.control import compiled
 from jaxem.core.descent import Point
+from jaxem.core.latent import ComponentModel
+from jaxem.core.model import Model, Statistics, Update
 from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Node, Tree, epsilon, select, static, subtract, zeros_like
 from jaxem.core.rows import Rows
-from jaxem.partial import Descent, Landscape, learns_curvature
-from jaxem.steps import require_components
+from jaxem.partial import Descent, Landscape, Objective, learns_curvature
 
 _SLOWNESS = 300  # an optimizer's path does not show the rate of EM, so a slow one is assumed
 
@@ -25,7 +27,7 @@ class _Memory(Node):
 
     Attributes:
         position: Where the optimizer believes itself to be.
-        centred: The model with the bases of its regressions, found once.
+        centred: The model with the bases of its regressions, found once; None if it has no components.
         count: Steps so far.
     """
 
@@ -39,7 +41,8 @@ class Gradient(Descent, Algorithm):
     """Exact mixing weights, then `steps` steps of any optax optimizer on the rest, each after an E-step.
 
     As in `partial_m_step`, a step that would raise F is shortened, and units do not matter. Convergence is judged by
-    what a full M-step would still gain, so an optimizer that stalls ends in `MAX_STEPS`.
+    what a full M-step would still gain, so an optimizer that stalls ends in `MAX_STEPS`. For a model without
+    components, the optimizer sees the parameters as they are, and its steps are not checked.
 
     Attributes:
         batch_size: Makes a step one shuffled epoch, with `steps` unchecked updates on each batch of this many rows
@@ -49,6 +52,7 @@ class Gradient(Descent, Algorithm):
     batch_size: int | None = static(default=None)
 
     monotone = False  # minibatches and weight decay may raise F
+    streams = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,57 +60,100 @@ class Gradient(Descent, Algorithm):
             self._set(batch_size=positive_integer(self.batch_size, "batch_size"))
 
     def init(self, model: Any, params: Any, rows: Any, *, key: Array | None = None) -> State:
-        require_components(model, "Gradient")
+        if self.batch_size is not None and not model.has_rows:
+            raise ValueError("batch_size needs a model with rows. Write it with CustomModel.per_row.")
         state = State.before(model, params, rows)
-        origin = zeros_like(state.params)
-        memory = _Memory(self.optimizer.init(origin), origin, model.centred(rows), jnp.int32(0))
-        return state.replace(memory=memory, stalled=jnp.array(False))
+        centred = model.centred(rows) if isinstance(model, ComponentModel) else None
+        position = state.params if centred is None else zeros_like(state.params)
+        opt_state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), self.optimizer.init(position))
+        return state.replace(memory=_Memory(opt_state, position, centred, jnp.int32(0)), stalled=jnp.array(False))
 
     @compiled()
     def step(self, model: Any, state: State, rows: Any) -> State:
         memory, minibatches = state.memory, self.batch_size is not None
+        if memory.centred is None:
+            return self._step_without_components(model, state, rows)
         # Weights that moved behind its back would spoil the curvature that L-BFGS learns.
         solves_weights = not (minibatches or learns_curvature(memory.opt_state))
         land = Landscape.around(memory.centred, state.params, rows, minibatches, solves_weights)
         opt_state = self.shifted(memory.opt_state, subtract(land.position, memory.position))
         if minibatches:
-            step, opt_state, passes = self._epoch(land, rows, opt_state, memory.count)
-            params = model.constrain(land.place(step))
-            new = state.after(land.full.replace(params=params), passes=passes)
+
+            def objective_on(batch: Rows, _: Tree) -> Objective:
+                return lambda step: land.slope(step, batch, None, rows.total)
+
+            step, opt_state, _ = self._epoch(model, rows, objective_on, land.position, opt_state, memory.count)
+            new = state.after(land.full.replace(params=land.arrive(step)), passes=1 + self.steps)
         else:
-            step, gradient, opt_state = self.descend(land, rows, None, opt_state)
+            # A line search has seen the slopes already.
+            step, gradient, opt_state = self.descend(land, rows, None, opt_state, finely=solves_weights)
             decays = not learns_curvature(opt_state) and jnp.any(self.pull(land.position, opt_state) != 0)
             new = _judged(state, land, rows, step, gradient, decays, passes=2 + self.steps)
-        position = jax.tree.map(jnp.add, land.position, step)
-        return new.replace(memory=_Memory(opt_state, position, memory.centred, memory.count + 1))
+        return new.replace(memory=_Memory(opt_state, _add(land.position, step), memory.centred, memory.count + 1))
 
-    def _epoch(self, land: Landscape, rows: Rows, opt_state: Tree, turn: Array) -> tuple[Tree, Tree, int]:
-        """The step that an epoch makes, the optimizer's state, and the passes that it took."""
-        origin = land.position
+    def _step_without_components(self, model: Model, state: State, rows: Any) -> State:
+        """Nothing is known of the parameters' units, or of what an M-step would gain (Lange, 1995)."""
+        start, memory = state.params, state.memory
+
+        def objective_on(batch: Any, step: Tree) -> Objective:
+            energy = model.m_step_objective(model.constrain(_add(start, step)), batch, rows.total)
+            return jax.value_and_grad(lambda step: energy(model.constrain(_add(start, step))))
+
+        step, opt_state, energy = self._epoch(model, rows, objective_on, start, memory.opt_state, memory.count)
+        if self.batch_size is not None:
+            energy = model.m_step_objective(start, rows, rows.total)(start)
+        stats = Statistics(jnp.ones_like(energy), -energy, 4 * epsilon(energy) * (jnp.abs(energy) + 1))
+        update = Update.of(model.constrain(_add(start, step)), stats)
+        new = state.after(update, passes=self.steps + (self.batch_size is not None))
+        # With momentum F stands still at each turn, so two small changes in a row are needed.
+        remaining = jnp.maximum(new.remaining, _SLOWNESS * jnp.maximum(new.gain, state.gain))
+        return new.replace(remaining=remaining, memory=memory.replace(opt_state=opt_state, count=memory.count + 1))
+
+    def _epoch(
+        self,
+        model: Model,
+        rows: Any,
+        objective_on: Callable[[Any, Tree], Objective],
+        origin: Tree,
+        opt_state: Tree,
+        turn: Array,
+    ) -> tuple[Tree, Tree, Array]:
+        """Unchecked updates on each batch: the step from `origin`, the optimizer's state, and each batch's first value.
+
+        `objective_on` takes a batch and the step so far. Without a batch size, all the rows are one batch.
+        """
         zeros, unravel = ravel_pytree(zeros_like(origin))
 
-        def visit(carry: tuple[Array, Tree], batch: Rows) -> tuple[tuple[Array, Tree], None]:
-            def objective(step: Tree) -> tuple[Array, Tree]:
-                return land.slope(step, batch, None, rows.total)
+        def visit(carry: tuple[Array, Tree], batch: Any) -> tuple[tuple[Array, Tree], Array]:
+            objective = objective_on(batch, unravel(carry[0]))
 
-            def advance(_: Array, carry: tuple[Array, Tree]) -> tuple[Array, Tree]:
-                value, gradient = objective(unravel(carry[0]))
-                update, new = self.update(
-                    objective, origin, Point(carry[0], value, ravel_pytree(gradient)[0]), carry[1]
+            def advance(carry: tuple[Array, Tree], _: None) -> tuple[tuple[Array, Tree], Array]:
+                x, opt_state = carry
+                value, gradient = objective(unravel(x))
+                update, opt_state = self.update(
+                    objective, origin, Point(x, value, ravel_pytree(gradient)[0]), opt_state
                 )
-                return carry[0] + update, new
+                return (x + update, opt_state), value
 
-            return lax.fori_loop(0, self.steps, advance, carry), None
+            carry, values = lax.scan(advance, carry, length=self.steps)
+            return carry, values[0]
 
-        batches = deal(land.model, rows, -(-rows.size // (self.batch_size or 1)), turn)
-        x, opt_state = lax.scan(visit, (zeros, opt_state), batches)[0]
-        return unravel(x), opt_state, 1 + self.steps
+        if self.batch_size is None:
+            (x, opt_state), values = visit((zeros, opt_state), rows)
+        else:
+            batches = deal(model, rows, -(-rows.size // self.batch_size), turn)
+            (x, opt_state), values = lax.scan(visit, (zeros, opt_state), batches)
+        return unravel(x), opt_state, values
+
+
+def _add(a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(jnp.add, a, b)
 
 
 def _judged(state: State, land: Landscape, rows: Any, step: Tree, gradient: Tree, decays: Any, passes: int) -> State:
     """The state after a step on all rows, with what a full M-step would have gained."""
     model, chart, start, full = land.model, land.chart, land.params, land.full
-    params = model.constrain(land.place(step))
+    params = land.arrive(step)
     # A network has no M-step to compare with, so its gradient stands in.
     wanted = chart.merge_plain(gradient, subtract(full.params, start))
     rounding = jax.tree.map(lambda leaf: epsilon(leaf) * jnp.abs(leaf), start)

@@ -21,6 +21,7 @@ from jaxem.core.rows import Rows
 from jaxem.core.rowwise import RowwiseModel
 from jaxem.core.sampling import draw
 from jaxem.core.scores import varying_like
+from jaxem.core.shards import join, part
 from jaxem.core.tiling import Tile
 from jaxem.models import labels
 from jaxem.models.interest import combine, misfit, remoteness
@@ -108,24 +109,44 @@ class MixturePasses(RowwiseModel, Tilewise):
 
     def expected_log_joint(self, params: Tree, rows: Rows, at: Tree, assign: Assign = posterior_assignment) -> Array:
         kernel, term = self.family.kernel(params.components), self._term(at, assign)
-        return rows.sum(lambda tile: term((params, kernel), tile))
+        return rows.sum(lambda tile: term((params, kernel), tile, False))
 
     def value_and_gradient(self, params: Tree, rows: Rows, at: Tree, **options: Any) -> tuple[Array, Tree]:
         term = self._term(at, **options)
 
-        def of_tile(params: Tree, tile: Tile) -> Array:
-            return term((params, self.family.kernel(params.components)), tile)
+        def fold(_: list[Kernel], fast: bool) -> tuple[Array, Tree]:
+            def with_kernel(params: Tree) -> tuple[list[Any], Any]:
+                """The float leaves of the parameters and their kernel; and the other leaves, and what joins them."""
+                offer = self.family.fast_kernel(params.components, self.log_shares(params), True) if fast else None
+                leaves, structure = jax.tree.flatten(
+                    (params, offer[0] if offer else self.family.kernel(params.components))
+                )
+                floats = part(leaves, lambda leaf: jnp.issubdtype(jnp.result_type(leaf), jnp.floating))
+                return floats[0], (floats[1], jax.tree_util.Partial(structure.unflatten))
 
-        return rows.sum(lambda tile: jax.value_and_grad(of_tile)(varying_like(params, tile.weights), tile))
+            # The kernel is made and differentiated once, not for each tile.
+            floats, pull_back, (others, rebuild) = jax.vjp(with_kernel, params, has_aux=True)
 
-    def _term(self, at: Tree, assign: Assign = posterior_assignment) -> Callable[[tuple[Tree, Kernel], Tile], Array]:
+            def of_tile(floats: list[Any], tile: Tile) -> Array:
+                return term(rebuild(join(floats, others)), tile, fast)
+
+            value, gradient = rows.sum(
+                lambda tile: jax.value_and_grad(of_tile)(varying_like(floats, tile.weights), tile)
+            )
+            return value, pull_back(gradient)[0]
+
+        return self.with_kernels([params], rows, fold, precise=True)
+
+    def _term(self, at: Tree, assign: Assign = posterior_assignment) -> Callable[..., Array]:
         """From parameters with their kernel, a tile's part of `expected_log_joint`, or of the log-likelihood."""
         old = None if at is None else self.family.kernel(at.components)
 
-        def term(model: tuple[Tree, Kernel], tile: Tile) -> Array:
+        def term(model: tuple[Tree, Kernel], tile: Tile, fast: bool) -> Array:
             # Labels would only add a constant, which is infinite if a given q goes against them.
             tile = tile if tile.q is None else tile.replace(labels=None)
             logits = self.joint(*model)(tile, model[1].view(tile.x))
+            if fast and (base := self.log_base(tile)) is not None:
+                logits += base[None]
             if old is None:
                 return jnp.sum(tile.weights * softmax(logits)[1])
             q = assign(self.joint(at, old)(tile, old.view(tile.x)), tile)[0] if tile.q is None else _weighted_q(tile)
