@@ -30,8 +30,8 @@ from jaxem.core.pytree import (
 from jaxem.core.rows import Rows
 from jaxem.steps import call_with_q, require_components
 
-# What these remember is true of one objective only.
-_CURVATURE = (optax.ScaleByLBFGSState, optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
+_LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
+_CURVATURE = (optax.ScaleByLBFGSState, *_LINE_SEARCHES)  # what these remember is true of one objective only
 
 Objective = Callable[[Tree], tuple[Array, Tree]]
 """From a step, a value and its gradient."""
@@ -181,6 +181,10 @@ def _is_curvature(node: Any) -> bool:
 def learns_curvature(opt_state: Tree) -> bool:
     """Whether this is the state of L-BFGS or of a line search."""
     return any(map(_is_curvature, jax.tree.leaves(opt_state, is_leaf=_is_curvature)))
+
+
+def has_line_search(opt_state: Tree) -> bool:
+    return any(isinstance(node, _LINE_SEARCHES) for node in jax.tree.leaves(opt_state, is_leaf=_is_curvature))
 
 
 def _is_float(leaf: Any) -> bool:

@@ -17,7 +17,7 @@ from jaxem.core.model import Model, Statistics, Update
 from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Node, Tree, epsilon, select, static, subtract, zeros_like
 from jaxem.core.rows import Rows
-from jaxem.partial import Descent, Landscape, Objective, learns_curvature
+from jaxem.partial import Descent, Landscape, Objective, has_line_search, learns_curvature
 
 _SLOWNESS = 300  # an optimizer's path does not show the rate of EM, so a slow one is assumed
 
@@ -77,16 +77,19 @@ class Gradient(Descent, Algorithm):
         solves_weights = not (minibatches or learns_curvature(memory.opt_state))
         land = Landscape.around(memory.centred, state.params, rows, minibatches, solves_weights)
         opt_state = self.shifted(memory.opt_state, subtract(land.position, memory.position))
+
+        def objective_on(batch: Rows, _: Tree) -> Objective:
+            return lambda step: land.slope(step, batch, None, rows.total)
+
+        if minibatches or has_line_search(opt_state):  # which checks its own steps
+            step, opt_state, (_, gradient) = self._epoch(
+                model, rows, objective_on, land.position, opt_state, memory.count
+            )
+        else:
+            step, gradient, opt_state = self.descend(land, rows, None, opt_state, finely=True)
         if minibatches:
-
-            def objective_on(batch: Rows, _: Tree) -> Objective:
-                return lambda step: land.slope(step, batch, None, rows.total)
-
-            step, opt_state, _ = self._epoch(model, rows, objective_on, land.position, opt_state, memory.count)
             new = state.after(land.full.replace(params=land.arrive(step)), passes=1 + self.steps)
         else:
-            # A line search has seen the slopes already.
-            step, gradient, opt_state = self.descend(land, rows, None, opt_state, finely=solves_weights)
             decays = not learns_curvature(opt_state) and jnp.any(self.pull(land.position, opt_state) != 0)
             new = _judged(state, land, rows, step, gradient, decays, passes=2 + self.steps)
         return new.replace(memory=_Memory(opt_state, _add(land.position, step), memory.centred, memory.count + 1))
@@ -99,7 +102,7 @@ class Gradient(Descent, Algorithm):
             energy = model.m_step_objective(model.constrain(_add(start, step)), batch, rows.total)
             return jax.value_and_grad(lambda step: energy(model.constrain(_add(start, step))))
 
-        step, opt_state, energy = self._epoch(model, rows, objective_on, start, memory.opt_state, memory.count)
+        step, opt_state, (energy, _) = self._epoch(model, rows, objective_on, start, memory.opt_state, memory.count)
         if self.batch_size is not None:
             energy = model.m_step_objective(start, rows, rows.total)(start)
         stats = Statistics(jnp.ones_like(energy), -energy, 4 * epsilon(energy) * (jnp.abs(energy) + 1))
@@ -117,26 +120,27 @@ class Gradient(Descent, Algorithm):
         origin: Tree,
         opt_state: Tree,
         turn: Array,
-    ) -> tuple[Tree, Tree, Array]:
-        """Unchecked updates on each batch: the step from `origin`, the optimizer's state, and each batch's first value.
+    ) -> tuple[Tree, Tree, Tree]:
+        """Unchecked updates on each batch; without a batch size, all the rows are one.
 
-        `objective_on` takes a batch and the step so far. Without a batch size, all the rows are one batch.
+        `objective_on` takes a batch and the step so far. Returns the step from `origin`, the optimizer's state, and
+        each batch's first value and gradient.
         """
         zeros, unravel = ravel_pytree(zeros_like(origin))
 
-        def visit(carry: tuple[Array, Tree], batch: Any) -> tuple[tuple[Array, Tree], Array]:
+        def visit(carry: tuple[Array, Tree], batch: Any) -> tuple[tuple[Array, Tree], Tree]:
             objective = objective_on(batch, unravel(carry[0]))
 
-            def advance(carry: tuple[Array, Tree], _: None) -> tuple[tuple[Array, Tree], Array]:
+            def advance(carry: tuple[Array, Tree], _: None) -> tuple[tuple[Array, Tree], Tree]:
                 x, opt_state = carry
                 value, gradient = objective(unravel(x))
                 update, opt_state = self.update(
                     objective, origin, Point(x, value, ravel_pytree(gradient)[0]), opt_state
                 )
-                return (x + update, opt_state), value
+                return (x + update, opt_state), (value, gradient)
 
             carry, values = lax.scan(advance, carry, length=self.steps)
-            return carry, values[0]
+            return carry, jax.tree.map(lambda leaf: leaf[0], values)
 
         if self.batch_size is None:
             (x, opt_state), values = visit((zeros, opt_state), rows)

@@ -22,6 +22,7 @@ _MOST_PASSES = 3  # a trial, a shorter one, and the plain step
 # For models with parts that only propose their M-step.
 _MOST_ITERATIVE_PASSES = 8
 _NEAR = 1.0  # nats in all; nearer the maximum than this, a step ends with the first trial that is accepted
+_LEFT = 0.1  # of its gain, where the search for an M-step ends: the next passes will do better
 _MISFIT = 0.75  # a proposal of this squared length shows a fit so poor that the information is no guide
 
 
@@ -160,7 +161,7 @@ def _visit(
         ruler = centred.ruler(held[1], held[2], held[4])
         proposed = ravel_pytree(chart.informed(jax.tree.map(jnp.ones_like, params)))[0] > 0
         sure = memory.returns | (ruler(chart.informed(subtract(update.params, params)), update.shares) > _MISFIT)
-        plain = update.replace(params=when(sure, lambda _: search(*held)[0], update.params))
+        plain = update.replace(params=when(sure, lambda _: search(*held, _LEFT)[0], update.params))
 
     def squared_length(change: Array) -> Array:
         return unit * ruler(unflatten(change), lax.stop_gradient(update.shares))

@@ -70,10 +70,12 @@ class _Descent(Node):
     goes_on: Array
 
 
-def minimize(objective: Slope, x: Array, solve: Callable[[Array], Array], noise: Array) -> tuple[Array, Array]:
+def minimize(
+    objective: Slope, x: Array, solve: Callable[[Array], Array], noise: Array, left: float
+) -> tuple[Array, Array]:
     """A few steps of L-BFGS (Nocedal, 1980), for which `solve` applies a rough inverse of the Hessian.
 
-    Returns the new x, and whether the objective fell notably.
+    It ends when this part of the first step's promise is `left`. Returns the new x, and whether the objective fell notably.
     """
 
     def advance(state: _Descent) -> _Descent:
@@ -85,8 +87,7 @@ def minimize(objective: Slope, x: Array, solve: Callable[[Array], Array], noise:
         onward = secants.direction(move, new.gradient, proposed=True)
         slope = new.gradient @ onward
         promise = jnp.where(first, slope, state.promise)
-        # Acceleration takes differences of M-steps, so they must be nearly complete.
-        worthwhile = (-slope > jnp.maximum(-1e-5 * promise, 16 * epsilon(x) ** 2)) & jnp.any(step != 0)
+        worthwhile = (-slope > jnp.maximum(-left * promise, 16 * epsilon(x) ** 2)) & jnp.any(step != 0)
         goes_on = first | (worthwhile & (state.step < _MOST_STEPS))
         opening = jnp.where(first, new.value, state.opening)
         return _Descent(new, move, onward, secants, state.step + 1, opening, promise, goes_on)

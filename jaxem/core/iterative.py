@@ -18,6 +18,8 @@ from jaxem.core.rows import Rows
 if TYPE_CHECKING:
     from jaxem.core.latent import ComponentModel
 
+_LEFT = 1e-5  # of an M-step's gain; acceleration takes differences of M-steps, so they must be nearly complete
+
 
 class Tilewise(abc.ABC):
     """A model that gets a value and its gradient from one visit to each tile, where `jax.grad` would make two."""
@@ -85,11 +87,11 @@ def _check(
     parts = model.family.map_parts(lambda family, part, _: family.is_safe(part), change.components, stats.components)
     safe = jnp.array([chart.patches.mixing.exact, *jax.tree.leaves(parts)]).all()
     fell = 0.5 * chart.informed_length(change) / rows.total > update.noise
-    return when(~safe, lambda _: search(model, params, rows, update, chart, **options), (update.params, fell))
+    return when(~safe, lambda _: search(model, params, rows, update, chart, _LEFT, **options), (update.params, fell))
 
 
 def search(
-    model: "ComponentModel", params: Tree, rows: Rows, update: Update, chart: Chart, **options: Any
+    model: "ComponentModel", params: Tree, rows: Rows, update: Update, chart: Chart, left: float, **options: Any
 ) -> tuple[Tree, Array]:
     """The exact parts of a proposed update, with the others from a few steps of L-BFGS; and whether F fell notably."""
     start, unravel = ravel_pytree(chart.merge(update.params, params))
@@ -101,6 +103,6 @@ def search(
     def solve(gradient: Array) -> Array:
         return rows.total * ravel_pytree(chart.informed(unravel(gradient), lambda block, part: block.solve(part)))[0]
 
-    end, fell = minimize(energy, start, solve, update.noise)
+    end, fell = minimize(energy, start, solve, update.noise, left)
     # The search would hide the NaN by which a proposal reports a broken gradient.
     return unravel(end + 0 * ravel_pytree(update.params)[0]), fell

@@ -3,11 +3,12 @@
 import abc
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxem.core.linalg import matmul
-from jaxem.core.pytree import Node, Tree
+from jaxem.core.pytree import Node, Tree, static
 from jaxem.core.row_sums import sum_rows
 
 Stats = dict[str, Any]
@@ -42,6 +43,23 @@ class Kernel(Node, abc.ABC):
     def noise(self) -> Array | float:
         """(k,) size of the rounding error that all of a component's log densities share, in nats."""
         return 0.0
+
+
+class GuardedKernel(Kernel):
+    """A kernel that goes to some expense so that rows of density 0 do not turn its gradient into NaN."""
+
+    guarded: bool = static(default=True, kw_only=True)
+
+
+def is_guarded(node: Any) -> bool:
+    return isinstance(node, GuardedKernel)
+
+
+def unguarded(tree: Tree) -> Tree:
+    """The tree with every such kernel in it told to spare that expense."""
+    return jax.tree.map(
+        lambda node: node.replace(guarded=False) if is_guarded(node) else node, tree, is_leaf=is_guarded
+    )
 
 
 class LinearKernel(Kernel):

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxem.core.chart import Information, Informed, flatten_blocks
 from jaxem.core.family import Estimate, Family, Values, check_names
-from jaxem.core.kernel import Kernel, Stats
+from jaxem.core.kernel import GuardedKernel, Kernel, Stats
 from jaxem.core.pytree import Tree, cast, epsilon, float_type, static
 from jaxem.core.scores import score_information, score_sums, varying_like
 from jaxem.core.values import Constant, as_rows, as_scalar, as_value_tree, call_user
@@ -28,7 +28,7 @@ def _with_derivatives(value: Array, twin: Array) -> Array:
 _with_derivatives.defjvp(lambda primals, tangents: (_with_derivatives(*primals), tangents[1]))
 
 
-class CustomKernel(Kernel):
+class CustomKernel(GuardedKernel):
     """Its statistics are the sums of each row's score and of its square."""
 
     function: Callable[[Tree, Tree], Array] = static()
@@ -47,6 +47,8 @@ class CustomKernel(Kernel):
         return x, *jax.vjp(lambda params: self._of_tile(params, x), params)
 
     def log_prob(self, view: _View) -> Array:
+        if not self.guarded:
+            return view[1]
         x, seen = view[0], lax.stop_gradient(view[1])
 
         def twin(theta: Tree, finite: Array) -> Array:

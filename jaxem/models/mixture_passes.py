@@ -11,12 +11,13 @@ from jax import Array
 from jax.scipy.special import xlogy
 
 from jaxem.core.assign import Assign, arg_max, posterior_assignment, softmax
+from jaxem.core.control import when
 from jaxem.core.gate import Gate
 from jaxem.core.iterative import Tilewise
-from jaxem.core.kernel import Kernel
+from jaxem.core.kernel import Kernel, is_guarded, unguarded
 from jaxem.core.latent import Terms
 from jaxem.core.model import Statistics
-from jaxem.core.pytree import Tree, epsilon
+from jaxem.core.pytree import Tree, all_finite, epsilon
 from jaxem.core.rows import Rows
 from jaxem.core.rowwise import RowwiseModel
 from jaxem.core.sampling import draw
@@ -114,26 +115,29 @@ class MixturePasses(RowwiseModel, Tilewise):
     def value_and_gradient(self, params: Tree, rows: Rows, at: Tree, **options: Any) -> tuple[Array, Tree]:
         term = self._term(at, **options)
 
-        def fold(_: list[Kernel], fast: bool) -> tuple[Array, Tree]:
-            def with_kernel(params: Tree) -> tuple[list[Any], Any]:
-                """The float leaves of the parameters and their kernel; and the other leaves, and what joins them."""
+        def fold(kernels: list[Kernel], fast: bool) -> tuple[Array, Tree]:
+            def with_kernel(params: Tree) -> tuple[list[Any], list[Any]]:
+                """The leaves of the parameters and their kernel: the floats, and the others."""
                 offer = self.family.fast_kernel(params.components, self.log_shares(params), True) if fast else None
-                leaves, structure = jax.tree.flatten(
-                    (params, offer[0] if offer else self.family.kernel(params.components))
-                )
-                floats = part(leaves, lambda leaf: jnp.issubdtype(jnp.result_type(leaf), jnp.floating))
-                return floats[0], (floats[1], jax.tree_util.Partial(structure.unflatten))
+                leaves = jax.tree.leaves((params, offer[0] if offer else self.family.kernel(params.components)))
+                return part(leaves, lambda leaf: jnp.issubdtype(jnp.result_type(leaf), jnp.floating))
 
             # The kernel is made and differentiated once, not for each tile.
-            floats, pull_back, (others, rebuild) = jax.vjp(with_kernel, params, has_aux=True)
+            floats, pull_back, others = jax.vjp(with_kernel, params, has_aux=True)
 
-            def of_tile(floats: list[Any], tile: Tile) -> Array:
-                return term(rebuild(join(floats, others)), tile, fast)
+            def total(kernel: Kernel) -> tuple[Array, list[Any]]:
+                @jax.value_and_grad
+                def visit(floats: list[Any], tile: Tile) -> Array:
+                    return term(
+                        jax.tree.unflatten(jax.tree.structure((params, kernel)), join(floats, others)), tile, fast
+                    )
 
-            value, gradient = rows.sum(
-                lambda tile: jax.value_and_grad(of_tile)(varying_like(floats, tile.weights), tile)
-            )
-            return value, pull_back(gradient)[0]
+                return rows.sum(lambda tile: visit(varying_like(floats, tile.weights), tile))
+
+            both = total(unguarded(kernels[0]))
+            if any(map(is_guarded, jax.tree.leaves(kernels[0], is_leaf=is_guarded))):
+                both = when(jnp.isfinite(both[0]) & ~all_finite(both[1]), lambda _: total(kernels[0]), both)
+            return both[0], pull_back(both[1])[0]
 
         return self.with_kernels([params], rows, fold, precise=True)
 
