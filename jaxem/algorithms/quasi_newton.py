@@ -24,6 +24,7 @@ _MOST_ITERATIVE_PASSES = 8
 _NEAR = 1.0  # nats in all; nearer the maximum than this, a step ends with the first trial that is accepted
 _LEFT = 0.1  # of its gain, where the search for an M-step ends: the next passes will do better
 _MISFIT = 0.75  # a proposal of this squared length shows a fit so poor that the information is no guide
+_TIMID = 0.1  # so does a quasi-Newton step of which the largest radius allows only this part
 
 
 class _Point(Node):
@@ -160,7 +161,9 @@ def _visit(
         held = lax.stop_gradient((centred, params, rows, update, chart))
         ruler = centred.ruler(held[1], held[2], held[4])
         proposed = ravel_pytree(chart.informed(jax.tree.map(jnp.ones_like, params)))[0] > 0
-        sure = memory.returns | (ruler(chart.informed(subtract(update.params, params)), update.shares) > _MISFIT)
+        misfit = ruler(chart.informed(subtract(update.params, params)), update.shares) > _MISFIT
+        timid = (memory.radius >= 1) & (memory.fraction < _TIMID)
+        sure = memory.returns | misfit | timid
         plain = update.replace(params=when(sure, lambda _: search(*held, _LEFT)[0], update.params))
 
     def squared_length(change: Array) -> Array:
