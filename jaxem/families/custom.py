@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxem.core.chart import Information, Informed, flatten_blocks
 from jaxem.core.family import Estimate, Family, Values, check_names
-from jaxem.core.kernel import Kernel, Stats
+from jaxem.core.kernel import GuardedKernel, Kernel, Stats
 from jaxem.core.pytree import Tree, cast, epsilon, float_type, static
 from jaxem.core.scores import score_information, score_sums, varying_like
 from jaxem.core.values import Constant, as_rows, as_scalar, as_value_tree, call_user
@@ -28,7 +28,7 @@ def _with_derivatives(value: Array, twin: Array) -> Array:
 _with_derivatives.defjvp(lambda primals, tangents: (_with_derivatives(*primals), tangents[1]))
 
 
-class CustomKernel(Kernel):
+class CustomKernel(GuardedKernel):
     """Its statistics are the sums of each row's score and of its square."""
 
     function: Callable[[Tree, Tree], Array] = static()
@@ -47,6 +47,8 @@ class CustomKernel(Kernel):
         return x, *jax.vjp(lambda params: self._of_tile(params, x), params)
 
     def log_prob(self, view: _View) -> Array:
+        if not self.guarded:
+            return view[1]
         x, seen = view[0], lax.stop_gradient(view[1])
 
         def twin(theta: Tree, finite: Array) -> Array:
@@ -120,7 +122,7 @@ class CustomFamily(Family, Informed):
         return score_information(about, stats, stats["count"], prior, free)
 
     def maximize(self, about: Tree, stats: Stats) -> Estimate:
-        return Estimate(jax.tree.map(jnp.add, about, self.information(about, stats).step(about)))
+        return Estimate(self.information(about, stats).advance(about))
 
     def log_prior(self, params: Tree) -> Any:
         if self.prior is None:
@@ -128,11 +130,12 @@ class CustomFamily(Family, Informed):
         name = "CustomFamily's prior"
         return jax.vmap(lambda theta: as_scalar(name, call_user(name, self.prior, theta), float_type(theta)))(params)
 
-    def _theta(self, key: Array, x: Tree) -> Tree:
+    def theta(self, key: Array, x: Tree) -> Tree:
+        """What `init` returns, with nothing but floats for leaves."""
         return as_value_tree(call_user("CustomFamily's init", self.init, key, x), "What CustomFamily's init returns")
 
     def width(self, x: Tree, k: int) -> int:
-        theta = jax.eval_shape(lambda x: self._theta(jax.random.key(0), x), x)
+        theta = jax.eval_shape(lambda x: self.theta(jax.random.key(0), x), x)
         cells = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(x))
         return k * (1 + cells + sum(leaf.size for leaf in jax.tree.leaves(theta)))
 
@@ -151,7 +154,7 @@ class CustomFamily(Family, Informed):
         return lax.map(one, (jax.random.split(key, len(z)), z, given), batch_size=1024)
 
     def blank(self, x: Tree, weights: Array, k: int, key: Array) -> Tree:
-        params = jax.vmap(lambda key: cast(self._theta(key, x), weights.dtype))(jax.random.split(key, k))
+        params = jax.vmap(lambda key: cast(self.theta(key, x), weights.dtype))(jax.random.split(key, k))
         if not jax.tree.leaves(params):
             raise ValueError("CustomFamily's init must return the parameters of one component, but returned none.")
         return params
