@@ -160,6 +160,8 @@ class CustomGate(Gate, Informed):
     init: Callable[[Array, Tree], Tree] = static()
     log_density: Callable[[Tree], Array] | None = static(default=None)
 
+    alike = False
+
     def __init__(
         self,
         logits: Callable[[Tree, Tree], Array],
