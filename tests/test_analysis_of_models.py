@@ -2,12 +2,14 @@
 
 import itertools
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxem
+from jaxem.models.counting import num_active_params
 
 HMM = jaxem.HMM(jaxem.Gaussian("diag", missing=True), 2)
 INITIAL, TRANSITION = np.array([0.4, 0.6]), np.array([[0.9, 0.1], [0.3, 0.7]])
@@ -87,3 +89,25 @@ def test_unlike_components(key, rng):
     x[::2] = np.nan
     replicates = jaxem.bootstrap(model, params, x, 100, key=key, method="parametric")
     assert_allclose(replicates.components[1].mean.std(), 60**-0.5, rtol=0.2)
+
+
+SOME_MEANS = [[np.nan, 0], [np.nan, np.nan], [1, 1], [np.nan, np.nan]]
+
+
+@pytest.mark.parametrize(
+    ("family", "counts"),
+    [
+        (jaxem.Gaussian(), [5, 10, 15, 20]),
+        (jaxem.Gaussian("tied", fixed={"mean": SOME_MEANS}), [4, 6, 6, 8]),
+        (jaxem.Gaussian("VEE"), [5, 8, 11, 14]),
+        (jaxem.StudentT(fixed={"df": 4.0}), [5, 10, 15, 20]),
+        (jaxem.Product({"a": jaxem.Poisson(fixed={"rate": [1, np.nan]}), "b": jaxem.Categorical(3)}), [5, 10, 15, 20]),
+    ],
+    ids=["full", "tied", "VEE", "t", "product"],
+)
+def test_shared_and_fixed_values_count_as_for_the_active_components_alone(family, counts, key, rng):
+    x = rng.integers(3, size=(30, 2))
+    model = jaxem.Mixture(family, 4)
+    rows = jaxem.prepare(model, {"a": x, "b": x} if isinstance(family, jaxem.Product) else x)
+    count = jax.vmap(lambda active: num_active_params(family, model.blank(rows, key).components, active))
+    assert_array_equal(jax.jit(count)(np.tri(4, dtype=bool)), counts)

@@ -11,12 +11,14 @@ from jaxem.core.family import Family
 from jaxem.core.pytree import Tree
 
 
-def num_active_params(family: Family, components: Tree, active: Array) -> Array:
-    """`family.num_params` for the components that are `active`, a (k,) mask that may be traced and holds the first.
+def num_active_params(family: Family, components: Tree, active: Array | None) -> Array:
+    """`family.num_params` for the `active` components: None for all, or a (k,) mask that holds the first.
 
-    No array can be cut to a traced length. So copies of the first component take the places of the others, and what
-    a copy adds to the count is taken off again. Parameters that the components share then count once.
+    The mask may be traced, and no array can be cut to a traced length. So copies of the first component take the
+    places of the others, and what a copy adds to the count is taken off again. Shared parameters then count once.
     """
+    if active is None:
+        return family.num_params(components)
     members: Any = getattr(family, "families", None)
     if isinstance(members, Mapping):  # a product
         return jnp.stack([num_active_params(members[name], components[name], active) for name in members]).sum()
