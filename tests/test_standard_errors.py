@@ -167,7 +167,7 @@ def test_a_coefficient_that_the_data_do_not_bound_has_no_small_error(method, rng
         rate = np.exp(design @ [params.components.intercept[0], params.components.coefficients[0, 2]])
         inverse = np.linalg.inv(design.T * rate @ design)
         scatter = design.T * (rate if method == "observed" else (y[~group] - rate) ** 2) @ design
-        assert not errors[0] < abs(params.components.coefficients[0, 0]) and np.isnan(errors[1])
+        assert not errors[0] < abs(params.components.coefficients[0, 0]) and not errors[1] < 1e6
         assert_allclose(errors[2], np.sqrt((inverse @ scatter @ inverse)[1, 1]), rtol=0.02)
 
 

@@ -75,7 +75,7 @@ class Squarem(Algorithm):
         slowness = jnp.maximum(alpha, 0.8 * memory.slowness)
         gain = resolve(first.energy - second.energy, length, first.noise)
         fall = first.energy - ahead.energy - 2 * first.noise
-        new = state.after(first, gain, passes=3 + fresh)
+        new = state.after(first, gain, passes=jnp.where(fresh, 4, 3))
         return new.replace(
             params=select(accepted, landed, first.params),
             remaining=jnp.maximum(gain * slowness, fall),

@@ -143,7 +143,7 @@ def _balance(curvature: Callable[[Array], Array], guess: Array) -> Array:
     """Units in which each row of a symmetric matrix has a norm of about 1, from its products with random vectors."""
 
     def refine(units: Array, probes: Array) -> tuple[Array, None]:
-        norms = jnp.abs(units * lax.map(curvature, units * probes)).mean(0)
+        norms = jnp.abs(lax.map(lambda probe: units * curvature(units * probe), probes)).mean(0)
         return jnp.where(norms > 0, units * lax.rsqrt(norms), units), None
 
     return lax.scan(refine, guess, jax.random.normal(jax.random.key(0), (3, 2, len(guess)), guess.dtype))[0]
