@@ -30,7 +30,7 @@ def test_a_summary_holds_the_fit(faithful):
 
 
 def test_names_and_levels_stay_text():
-    frame = pd.DataFrame({"<b>size</b>": ["<script>", "a & b\x1b[2J\n"] * 50, "three": ["x", "y", "z", "z"] * 25})
+    frame = pd.DataFrame({"<b>size</b>": ["<script>", "a & b\x1b[2J\x07"] * 50, "three": ["x", "y", "z", "z"] * 25})
     model = jaxem.Mixture(jaxem.family_for(frame), 1)
     params = model.params(weights=[1.0], components={"categorical": {"probs": [[[0.5, 0.5, 0], [0.25, 0.25, 0.5]]]}})
     summary = jaxem.summary(model, params, frame)
@@ -39,7 +39,7 @@ def test_names_and_levels_stay_text():
     assert_allclose(summary.estimates[1]["error"], 0.05, rtol=1e-4)
     page = summary._repr_html_()
     assert "<script>" not in page and "<b>" not in page and "&lt;script&gt;" in page and "a &amp; b" in page
-    assert "\x1b" not in str(summary) and r"a & b\x1b[2J\n" in str(summary)
+    assert "\x1b" not in str(summary) and r"a & b\x1b[2J\x07" in str(summary)
 
 
 def test_shares_keep_their_digits_over_many_rows():

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.core.assign import softmax
 from jaxem.core.control import any_lane
 from jaxem.core.model import Model
 from jaxem.core.pytree import Node, Tree, zeros_like
@@ -67,22 +66,22 @@ def curvature_of(model: Any, moved: Callable[[Array], Tree], live: Array, rows: 
             return model.log_prob(moved(step), part)[None]
 
         here, pull_back = jax.vjp(logits, origin)
-        q = softmax(here)[0]
+        q = jax.nn.softmax(here, 0)
 
         def products(number: Array) -> tuple[Array, Array]:
             def gradient(step: Array) -> tuple[Array, Array]:
                 """With q to first order. Along their own coordinates, each component moves as if the others stood."""
                 there, pull_back = jax.vjp(logits, step)
                 rise = q * (jnp.where(q > 0, there, 0) - jnp.where(q > 0, here, 0))
-                score = jnp.where(is_own[number], rise, rise.sum(0))
-                return pull_back(weights * (q + (rise - q * score)))[0], score
+                score = jnp.where(is_own[number], rise, rise.sum(0, keepdims=True))
+                return pull_back(weights[None] * (q + (rise - q * score)))[0], score
 
             return along(gradient, number)
 
         bends, scores = map_live(products, live, len(weights) * width * max(model.num_components, 1))
         scores = scores[direction, np.maximum(owner, 0)]
-        outer = (weights * scores) @ scores.T
-        return pull_back(weights * q)[0], bends, outer, (weights**2 * scores) @ scores.T if sandwich else outer
+        outer = (weights[None] * scores) @ scores.T
+        return pull_back(weights[None] * q)[0], bends, outer, (weights[None] ** 2 * scores) @ scores.T if sandwich else outer
 
     width, weights = model.width(rows.data()), rows.tiles.weights
     slope, bends, outer, scatter = rows.sum(visit)

@@ -98,13 +98,13 @@ def _gmres(product: Callable[[Array], Array], target: Array, wanted: Array) -> A
         return count + 1, _Solve(
             solution=last.solution + along * direction,
             residual=residual,
-            directions=jnp.where(slot, direction, last.directions),
-            images=jnp.where(slot, image, last.images),
+            directions=jnp.where(slot, direction[None], last.directions),
+            images=jnp.where(slot, image[None], last.images),
             following=jnp.where(left < 0.9 * jnp.linalg.norm(last.residual), residual, image),
             active=regular & (left > eps**0.6 * whole),
         )
 
-    nothing = jnp.zeros((memory, 1), unit.dtype) * jnp.zeros_like(unit)
+    nothing = jnp.zeros((memory, 1), unit.dtype) * jnp.zeros_like(unit)[None]
     first = _Solve(jnp.zeros_like(unit), unit, nothing, nothing, unit, wanted & (size > 0))
     _, end = lax.while_loop(
         lambda carry: (carry[0] < _MOST_PRODUCTS) & any_lane(carry[1].active), extend, (jnp.int32(0), first)

@@ -289,7 +289,7 @@ class PerRow(Formulas):
 
         def visit(tile: Tile) -> tuple[Array, Array]:
             # Differences from one row, not from the rounded mean, are exactly 0 for a statistic that never varies.
-            shifts, shares = each(tile) - first, tile.weights / rows.total
+            shifts, shares = each(tile) - first[None], tile.weights / rows.total
             return shares @ shifts, (shares[:, None] * shifts).T @ (shifts @ slopes.T)
 
         slopes, first = jax.jacrev(m_step)(means), each(rows.first)[0]
