@@ -114,6 +114,15 @@ def test_errors_keep_to_the_constraints_of_the_m_step(method, rng):
     assert np.all(errors["zero"] == 0) and np.isnan(errors["unused"])
 
 
+def test_errors_follow_a_curved_constraint(rng):
+    angle = rng.vonmises(1, 4, 2000)
+    x = np.c_[np.cos(angle), np.sin(angle)]
+    model = CustomModel.per_row(lambda unit, row: (4 * unit @ row, row), lambda _, mean: mean / jnp.linalg.norm(mean))
+    length = np.linalg.norm(x.mean(0))
+    unit = x.mean(0) / length
+    assert_allclose(jaxem.standard_errors(model, unit, x), unit[::-1] / np.sqrt(4 * 2000 * length), rtol=1e-4)
+
+
 def test_a_model_of_one_row_streams(key, tmp_path):
     batches = [Data(pair) for pair in zip(np.split(X, [1, 700]), np.split(ERROR, [1, 700]), strict=True)]
     assert_allclose(jaxem.fit_stream(PER_ROW, batches, key=key, restarts=1).log_likelihood, TOTAL, atol=0.02)
