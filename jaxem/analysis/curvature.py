@@ -81,7 +81,12 @@ def curvature_of(model: Any, moved: Callable[[Array], Tree], live: Array, rows: 
         bends, scores = map_live(products, live, len(weights) * width * max(model.num_components, 1))
         scores = scores[direction, np.maximum(owner, 0)]
         outer = (weights[None] * scores) @ scores.T
-        return pull_back(weights[None] * q)[0], bends, outer, (weights[None] ** 2 * scores) @ scores.T if sandwich else outer
+        return (
+            pull_back(weights[None] * q)[0],
+            bends,
+            outer,
+            (weights[None] ** 2 * scores) @ scores.T if sandwich else outer,
+        )
 
     width, weights = model.width(rows.data()), rows.tiles.weights
     slope, bends, outer, scatter = rows.sum(visit)
