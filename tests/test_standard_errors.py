@@ -189,16 +189,3 @@ def test_weights_that_cannot_be_frequencies_are_refused(overlapping, rng, key):
     for weights in (600 * uneven, rng.random(600), 5 * np.exp(-np.arange(600) / 20)):
         expected = 11 * np.log(weights.sum()) - 2 * weights @ log_prob
         assert_allclose(jaxem.bic(MODEL, params, data.replace(weights=weights)), expected, rtol=1e-5)
-
-
-def test_a_separated_gate_has_no_small_error_wherever_the_run_stopped(rng):
-    u = rng.normal(size=1000)
-    x, model = rng.poisson(5 + 95 * (u > 0)), jaxem.Mixture(jaxem.Poisson(), 2, gate=jaxem.LinearGate())
-    rates = np.array([x[u < 0].mean(), x[u > 0].mean()])
-    for slope in np.array([2, 3, 5]) / np.abs(u).min():
-        params = model.params(
-            gate={"intercept": [0, 0], "coefficients": [[0], [slope]]}, components={"rate": rates[:, None]}
-        )
-        errors = jaxem.standard_errors(model, params, jaxem.Data(x, gate=u))
-        assert not errors["gate"]["coefficients"][1, 0] < slope
-        assert_allclose(errors["components"]["rate"][:, 0], np.sqrt(rates / np.bincount(u > 0)), rtol=1e-3)

@@ -34,7 +34,7 @@ class PlainGradient(Algorithm):
         if self.batch_size is not None and not model.has_rows:
             raise ValueError("batch_size needs a model with rows. Write it with CustomModel.per_row.")
         state = State.before(model, params, rows)
-        # A loop must keep its types, so none of the optimizer's may be weak.
+        # Under x64 a schedule or a line search may promote the optimizer's state, and a loop must keep its types.
         opt_state = jax.tree.map(
             lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), self.optimizer.init(state.params)
         )

@@ -25,7 +25,6 @@ from jaxem.steps import require_model, require_rows
 METHODS = ("observed", "sandwich")
 
 _STEEP = 4  # a squared slope, in units of the curvature: two standard errors from the maximum
-_REACH, _LEAST_FALL = 3, 0.5  # so many errors away a parabola is 4.5 nats lower, and a skewed peak this much
 _QUIET = 0.01  # a scatter of the scores, over the information, that no real parameter has
 
 
@@ -70,7 +69,7 @@ def _errors(model: Model, params: Tree, rows: Any, sandwich: bool) -> Values:
         count, usable = jnp.sum(weights > 0), rows.valid & (sandwich | are_frequencies(weights))
     else:
         curvature, count, usable = curvature_of_whole(model, moved, live_steps, rows), jnp.array(0), rows.valid
-    error, uphill = _delta_method(curvature, on_floor, count, sandwich)
+    error = _delta_method(curvature, on_floor, count, sandwich)
 
     # The coordinates come from the data, so they leave out a value whose information is 0 or has underflowed, as
     # that of a perfectly separated regression does. Unless it is fixed, its error is unknown, not 0.
@@ -84,20 +83,7 @@ def _errors(model: Model, params: Tree, rows: Any, sandwich: bool) -> Values:
         return error(pull_back(jax.nn.one_hot(index, len(values), dtype=values.dtype))[0])
 
     errors = map_live(error_at, live_values, len(values) + len(origin))
-    if model.has_rows:
-        # An estimate on its way to infinity stops where little is left to gain, and the bend there passes for a peak.
-        # A real peak falls away within a few errors. A probability on its way to 0 also goes on, but ever more slowly.
-        far = moved(_REACH * uphill)
-        before, after = lax.map(lambda at: model.log_prob(at, rows), jax.tree.map(_pair, params, far))
-        gain = weights.reshape(-1)[: len(before)] @ (after - before) + model.log_prior(far) - model.log_prior(params)
-        expected = jnp.abs(change(_REACH * uphill))
-        runs_on = (expected > errors) & (jnp.abs(flat_values(far) - values) > expected / 2)
-        usable &= ~(runs_on & (gain > -_LEAST_FALL * curvature.power))
     return unravel_values(jnp.where(usable, errors, jnp.nan))
-
-
-def _pair(first: Array, second: Array) -> Array:
-    return jnp.stack([first, second])
 
 
 def _is_not_peak(curvature: Curvature) -> Array:
@@ -111,13 +97,8 @@ def _generic(like: Array) -> Array:
     return jnp.asarray(np.random.default_rng(0).normal(size=like.shape), like.dtype)
 
 
-def _delta_method(
-    curvature: Curvature, on_floor: Any, count: Array, sandwich: bool
-) -> tuple[Callable[[Array], Array], Array]:
-    """The function from the (P,) derivatives of a value to its error; and Newton's direction.
-
-    That is one standard error long, or 0 if the parameters are further than that from where it points.
-    """
+def _delta_method(curvature: Curvature, on_floor: Any, count: Array, sandwich: bool) -> Callable[[Array], Array]:
+    """The function from the (P,) derivatives of a value to its error."""
     size, eps = len(curvature.gradient), epsilon(curvature.gradient)
     own = jnp.abs(jnp.diagonal(curvature.information))
     # Along a real parameter the scores vary about as much as the likelihood bends. Where they do not, the bend
@@ -149,10 +130,7 @@ def _delta_method(
         undetermined = jnp.sum(jnp.where(flat, along**2, 0)) > 1e-3 * jnp.sum(along**2) + 0.01 * alone
         return jnp.where(undetermined, jnp.nan, largest * jnp.sqrt(jnp.maximum(variance, 0) + curvature.power * alone))
 
-    slope = (curvature.gradient * scale) @ axes
-    newton = jnp.where(flat, 0, slope / bends)
-    distance = jnp.sqrt(slope @ newton / curvature.power)
-    return error, jnp.where((distance > 0) & (distance < 1), scale * (axes @ newton) / distance, 0)
+    return error
 
 
 def _observed(model: Model, params: Tree, rows: Any) -> Values:
