@@ -157,7 +157,9 @@ def check_params(model: Model, params: Tree) -> None:
         raise ValueError(wrong)
 
 
-def call_with_q(function: Callable[..., T], model: Model, params: Tree, data: Any, q: Tree, *args: Any, pads: bool = False) -> T:
+def call_with_q(
+    function: Callable[..., T], model: Model, params: Tree, data: Any, q: Tree, *args: Any, pads: bool = False
+) -> T:
     """`call`, on rows that hold q. A bad q raises `ValueError` if it is concrete, and gives NaN if not."""
     q = as_arrays(q, "q")
     result, sound = call(_holding_q(function), model, params, data, q, *args, local=True, pads=pads)

@@ -142,6 +142,11 @@ def test_a_model_of_one_row_on_sharded_rows(kind, key):
     assert_allclose(params, SMALL.mean(0), rtol=1e-5)
     assert_allclose(jaxem.standard_errors(model, params, x), 800**-0.5, rtol=1e-3)
 
+    compiled = jax.jit(lambda x: jaxem.fit(model, x, init=np.zeros(2))).lower(x).compile()
+    assert 0 < max(exchanged(compiled)) <= 16
+    wide = np.tile(SMALL[:8, :1], 8)  # the parameters are as long as the data, but are no rows
+    assert_allclose(jaxem.fit(model, shard(wide, kind), init=np.zeros(8)).params, wide.mean(0), rtol=1e-5)
+
     def local(x):
         return jaxem.fit(model, x, key=key, restarts=1, axis_name="rows").params
 

@@ -111,3 +111,21 @@ def test_shared_and_fixed_values_count_as_for_the_active_components_alone(family
     rows = jaxem.prepare(model, {"a": x, "b": x} if isinstance(family, jaxem.Product) else x)
     count = jax.vmap(lambda active: num_active_params(family, model.blank(rows, key).components, active))
     assert_array_equal(jax.jit(count)(np.tri(4, dtype=bool)), counts)
+
+
+@pytest.mark.parametrize(
+    ("build", "count"),
+    [
+        (lambda a: jaxem.Mixture(jaxem.Poisson(), 4, num_active=a), lambda a: 3 * a - 1),
+        (lambda a: jaxem.Mixture(jaxem.Poisson(), 4, gate=jaxem.LinearGate(), num_active=a), lambda a: 4 * a - 2),
+        (lambda a: jaxem.Mixture([jaxem.Poisson()] * 4, num_active=a), lambda a: 3 * a - 1),
+        (lambda a: jaxem.HMM(jaxem.Poisson(), 4, num_active=a), lambda a: a * a - 1 + 2 * a),
+    ],
+    ids=["mixture", "gate", "unlike", "hmm"],
+)
+def test_inactive_components_are_not_parameters(build, count, key):
+    model = build(None)
+    data = jaxem.Data(np.ones((9, 2)), gate=np.ones(9) if getattr(model, "gate", None) else None)
+    params = jax.jit(model.blank)(jaxem.prepare(model, data), key)
+    active = np.arange(1, 5)
+    assert_array_equal(jax.vmap(lambda a: jaxem.num_params(build(a), params))(active), count(active))

@@ -189,3 +189,16 @@ def test_weights_that_cannot_be_frequencies_are_refused(overlapping, rng, key):
     for weights in (600 * uneven, rng.random(600), 5 * np.exp(-np.arange(600) / 20)):
         expected = 11 * np.log(weights.sum()) - 2 * weights @ log_prob
         assert_allclose(jaxem.bic(MODEL, params, data.replace(weights=weights)), expected, rtol=1e-5)
+
+
+def test_a_separated_gate_has_no_small_error(rng):
+    model = jaxem.Mixture(jaxem.Poisson(), 2, gate=jaxem.LinearGate())
+    gate = {"intercept": [0.0, 0.0], "coefficients": np.zeros((2, 3))}
+    start = model.params(gate=gate, components={"rate": [[5.0], [100.0]]})
+    for u in rng.normal(size=(4, 1000, 3)):
+        data = jaxem.Data(rng.poisson(5 + 95 * (u[:, 0] > 0)), gate=u)
+        params = jaxem.fit(model, data, init=start).params
+        errors = jaxem.standard_errors(model, params, data)
+        assert not errors["gate"]["coefficients"][1, 0] < params.gate.coefficients[1, 0]
+        expected = np.sqrt(params.components.rate[:, 0] / np.bincount(u[:, 0] > 0))
+        assert_allclose(errors["components"]["rate"][:, 0], expected, rtol=1e-3)

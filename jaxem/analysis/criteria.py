@@ -105,4 +105,6 @@ def _bic(model: Model, params: Tree, rows: Any) -> Array:
 
 
 def _icl(model: ComponentModel, params: Tree, rows: Rows) -> Array:
-    return _if_counted(model, rows, score(model, params, rows).replace(log_likelihood=model.log_likelihood(params, rows)).icl)
+    return _if_counted(
+        model, rows, score(model, params, rows).replace(log_likelihood=model.log_likelihood(params, rows)).icl
+    )

@@ -11,6 +11,7 @@ from jax import Array
 from jaxem.analysis.arguments import FitOptions
 from jaxem.analysis.candidates import Fitted, fit_all
 from jaxem.analysis.criteria import CRITERIA
+from jaxem.analysis.frequencies import require_frequencies
 from jaxem.analysis.table import Table, describe
 from jaxem.core.control import is_concrete
 from jaxem.core.entry import as_key
@@ -102,6 +103,7 @@ def select(
     if not is_concrete((models, data, key, options)):
         raise ValueError("select returns a model, which is not an array. Call it outside jit, vmap and grad.")
 
+    require_frequencies(data, "select")
     outcomes = fit_all(models, data, key, fit_options, criterion, progress)
     if all(isinstance(outcome, ValueError) for outcome in outcomes):
         raise outcomes[0]  # type: ignore[misc]
@@ -125,4 +127,6 @@ def _row(model: ComponentModel, outcome: Fitted | ValueError) -> dict[str, Any]:
     row |= {"num_params": int(scores.num_params), "status": Status(int(result.status)).name, "flaw": flaw, "rank": 0}
     if int(result.status) == Status.DROPPED:
         return row | {"note": "left unfinished, since it cannot win"}
-    return row | {"note": _FLAWS[flaw] or ("a component rests on a floor" if np.any(np.asarray(result.collapsed)) else "")}
+    return row | {
+        "note": _FLAWS[flaw] or ("a component rests on a floor" if np.any(np.asarray(result.collapsed)) else "")
+    }

@@ -63,24 +63,25 @@ def enter(
 def over_rows(function: Callable[..., T], layout: Layout | None, model: Model, data: Data, *args: Any) -> T:
     """`function(model, data, *args, axis_name)` on each device's own rows, if the model's statistics add over them.
 
-    Arrays among the `args` that have an entry for each row are split with the data.
+    The first of the `args` holds parameters. Arrays among the others that have an entry for each row are split too.
     """
     if layout is None:
         return function(model, data, *args, None)
     first = jax.tree.leaves(data.x)[0].shape[:1]
     # A model may read the first axis as something else, such as the time steps of one sequence.
-    if not isinstance(model, ComponentModel) or first != (num_rows(jax.eval_shape(lambda: _observe(model, data))),):
+    if not model.has_rows or first != (num_rows(jax.eval_shape(lambda: _observe(model, data))),):
         layout = layout._replace(axes=())
-    leaves, structure = jax.tree.flatten(args, is_leaf=lambda node: isinstance(node, Params))
+    leaves, structure = jax.tree.flatten(args[1:], is_leaf=lambda node: isinstance(node, Params))
     by_row, common = part(leaves, lambda leaf: not isinstance(leaf, Params) and leaf.shape[:1] == first)
 
     def local(split: Tree, shared: Tree, axis_name: Any) -> T:
-        return function(shared[0], split[0], *jax.tree.unflatten(structure, join(split[1], shared[1])), axis_name)
+        others = jax.tree.unflatten(structure, join(split[1], shared[1]))
+        return function(shared[0], split[0], *shared[2], *others, axis_name)
 
-    return on_shards(local, layout, (data, by_row), (model, common))
+    return on_shards(local, layout, (data, by_row), (model, common, args[:1]))
 
 
-def _observe(model: ComponentModel, data: Data) -> Data:
+def _observe(model: Model, data: Data) -> Data:
     return model.observe(jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), data), float_type(data.x))
 
 
@@ -146,7 +147,14 @@ def is_false(flag: Array) -> bool:
 
 @compiled("function", "layout", "use")
 def _call(
-    function: Callable[..., T], layout: Layout | None, use: Use, filled: Any, model: Model, params: Tree, data: Data, *args: Any
+    function: Callable[..., T],
+    layout: Layout | None,
+    use: Use,
+    filled: Any,
+    model: Model,
+    params: Tree,
+    data: Data,
+    *args: Any,
 ) -> tuple[T, Array]:
     def run(model: Model, data: Data, params: Tree, args: tuple[Any, ...], axis_name: Any) -> tuple[T, Array]:
         params, rows = enter(model, params, data, axis_name, use, filled)

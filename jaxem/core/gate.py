@@ -55,6 +55,9 @@ class Gate(Node, abc.ABC):
             included = self.included[:, None] if axis == 0 and logits.ndim == 2 else self.included
             included = jnp.broadcast_to(included, logits.shape)
             logits = jnp.where(included, logits, -jnp.inf)
+        if axis == 0 and logits.ndim == 2:
+            # `log_softmax` hides its own shift from derivatives, so for a sure row the second ones cancel to rounding.
+            logits -= jnp.where(logits == logits.max(0, keepdims=True), logits, 0).sum(0, keepdims=True)
         return jax.nn.log_softmax(logits, axis)
 
     @abc.abstractmethod

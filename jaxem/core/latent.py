@@ -114,7 +114,9 @@ class ComponentModel(Model, abc.ABC):
     @property
     def interchangeable(self) -> bool:
         """Whether nothing but the parameters tells one component from another, so that more can be added."""
-        per_component = any(jnp.shape(leaf)[:1] in [(k,) for k in (self.k, *self.capacities)] for leaf in jax.tree.leaves(self))
+        per_component = any(
+            jnp.shape(leaf)[:1] in [(k,) for k in (self.k, *self.capacities)] for leaf in jax.tree.leaves(self)
+        )
         return self.exact and self.family.alike and not per_component
 
     # Data.

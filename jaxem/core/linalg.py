@@ -93,7 +93,9 @@ def ldl(matrix: Array, floor: ArrayLike = 0.0) -> tuple[Array, Array]:
 
     # A failed factor is NaN, which would spoil derivatives even from the branch that is not taken.
     trial = by_lapack(lax.stop_gradient(matrix))
-    return lax.cond(any_lane(~jnp.all(trial[1] > floor)), lambda: _eliminate(matrix, floor), lambda: _known(matrix, trial))
+    return lax.cond(
+        any_lane(~jnp.all(trial[1] > floor)), lambda: _eliminate(matrix, floor), lambda: _known(matrix, trial)
+    )
 
 
 @jax.custom_jvp

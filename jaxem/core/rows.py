@@ -109,7 +109,9 @@ class Rows(Node):
 
         def if_live(index: Array) -> T:
             nothing = jax.eval_shape(rows_first, self._shapes)
-            return lax.cond(index < self.live_tiles, lambda: rows_first(self._stored(index)), lambda: zeros_like(nothing))
+            return lax.cond(
+                index < self.live_tiles, lambda: rows_first(self._stored(index)), lambda: zeros_like(nothing)
+            )
 
         if len(self.tiles.index) == 1:
             return jax.tree.map(lambda leaf: leaf[: self.size], rows_first(self._stored(0)))
@@ -166,7 +168,9 @@ class Rows(Node):
             return self
         count, size = self.tiles.weights.shape
         tile, place = jnp.divmod(jnp.arange(count * size, dtype=jnp.int32).reshape(count, size) % self.filled, size)
-        x, gate = jax.tree.map(lambda leaf: jnp.moveaxis(jnp.moveaxis(leaf, -1, 1)[tile, place], 1, -1), (self.tiles.x, self.tiles.gate))
+        x, gate = jax.tree.map(
+            lambda leaf: jnp.moveaxis(jnp.moveaxis(leaf, -1, 1)[tile, place], 1, -1), (self.tiles.x, self.tiles.gate)
+        )
         return self.replace(tiles=self.tiles.replace(x=x, gate=gate))
 
     def tiled(self, leaf: Array) -> Array:

@@ -94,7 +94,9 @@ def guided_steps(model: Model) -> int:
 def begin(model: Model, rows: Any, params: Tree, key: Array | None, plan: Plan) -> Run:
     """A run that has taken no step."""
     state = plan.algorithm.init(model, params, rows, key=key)
-    status = jnp.where(rows.valid, jnp.where(plan.max_steps > 0, RUNNING, Status.MAX_STEPS.value), Status.INVALID_DATA.value)
+    status = jnp.where(
+        rows.valid, jnp.where(plan.max_steps > 0, RUNNING, Status.MAX_STEPS.value), Status.INVALID_DATA.value
+    )
 
     def blank(leaf: Any) -> Array:
         filler = jnp.nan if jnp.issubdtype(leaf.dtype, jnp.inexact) else 0

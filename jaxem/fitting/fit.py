@@ -162,7 +162,13 @@ def _method(name: str | None) -> str | None:
 
 
 def make_plan(
-    algorithm: Any, tol: Any = None, max_steps: Any = None, stop: Rule = "gain", history: int = 0, record: Any = None, progress: bool = False
+    algorithm: Any,
+    tol: Any = None,
+    max_steps: Any = None,
+    stop: Rule = "gain",
+    history: int = 0,
+    record: Any = None,
+    progress: bool = False,
 ) -> Plan:
     """The options of a run, checked. Numbers get one type each, so that changing them compiles nothing."""
     algorithm = Squarem() if algorithm is None else algorithm

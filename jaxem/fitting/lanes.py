@@ -95,7 +95,7 @@ def _in_batches(solve: Callable[..., T], lane: Callable[[Any], Any], count: int)
         model, rows, *rest = lane(index)
         return run(model, for_many(rows) if count > 16 else rows, *rest)
 
-    model, rows, start = jax.eval_shape(lambda: lane(0)[:3])
+    model, rows, start = lane(0)[:3]  # not their shapes alone: `width` computes with `num_active`
     batches, lanes = split_lanes(model, rows, count, alike=start is not None)
     if lanes == 1:
         return lax.map(lambda index: one(index, _batched(solve)), jnp.arange(count))

@@ -40,7 +40,9 @@ def marked(model: Model, result: Result) -> Result:
         # A column whose residual is lost in every component is widened, as a copy would be.
         lost = result.collapsed[:k, None] & (spread.conditional <= 1100 * spacing) & (spacing > 1e-3 * spread.marginal)
         ruined |= xp.any(active & ~tied & (coarse | lost))
-    return result.replace(flaw=xp.where(ruined & (result.flaw != Flaw.FAILED.value), np.int32(Flaw.ROUNDED), result.flaw))
+    return result.replace(
+        flaw=xp.where(ruined & (result.flaw != Flaw.FAILED.value), np.int32(Flaw.ROUNDED), result.flaw)
+    )
 
 
 def is_suspect(model: Any, result: Result, active: np.ndarray) -> bool:

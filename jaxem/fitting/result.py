@@ -93,7 +93,9 @@ class Result(Node):
         return jax.device_put(widened.narrow(self.replace(collapsed=np.delete(collapsed, np.s_[k - widened.idle : k]))))
 
     def __repr__(self) -> str:
-        if not (isinstance(self.status, Array | np.ndarray | np.generic) and is_concrete(self) and self.status.ndim == 0):
+        if not (
+            isinstance(self.status, Array | np.ndarray | np.generic) and is_concrete(self) and self.status.ndim == 0
+        ):
             return super().__repr__()
         head = f"{Status(int(self.status)).name} after {self.num_steps} steps, log-likelihood {self.log_likelihood:.8g}"
         head += f", flaw {Flaw(int(self.flaw)).name}" if self.flaw else ""

@@ -61,7 +61,16 @@ def survey(model: Model, rows: Any, start: Tree) -> tuple[Any, Survey]:
     width = model.width(jax.eval_shape(Rows.data, rows)) * rows.size // len(units.weights)
     tolerance, min_rows = default_tolerance(rows, num_params), model.family.min_rows(units.x)
     return rows, Survey(
-        rows.valid, rows.observations, tolerance, active, num_params / k, supported, columns, min_rows, width, len(units.weights)
+        rows.valid,
+        rows.observations,
+        tolerance,
+        active,
+        num_params / k,
+        supported,
+        columns,
+        min_rows,
+        width,
+        len(units.weights),
     )
 
 

@@ -134,8 +134,9 @@ class LinearGate(Gate, Informed, Linear):
     def constrain(self, params: LinearParams) -> LinearParams:
         return jax.tree.map(lambda leaf: leaf - leaf[:1], params)
 
-    def num_params(self, params: LinearParams) -> int:
-        return params.intercept[1:].size + params.coefficients[1:].size
+    def num_params(self, params: LinearParams) -> Array | int:
+        m = len(params.intercept) if self.included is None else self.included.sum()
+        return (m - 1) * (1 + params.coefficients.shape[1])
 
     def take(self, params: LinearParams, index: Array) -> LinearParams:
         return self.constrain(jax.tree.map(lambda leaf: leaf[index], params))

@@ -2,15 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.core.family import Family
 from jaxem.core.latent import Units
-from jaxem.core.rows import Rows, across
+from jaxem.core.rows import across
 from jaxem.core.sampling import relative
-from jaxem.core.tiling import Tile
 
 
 def weighted_mean(values: Array, units: Units, axis_name: Any) -> Array:

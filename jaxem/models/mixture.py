@@ -20,6 +20,7 @@ from jaxem.core.names import NamedParams
 from jaxem.core.pytree import Tree, cast, float_type, static
 from jaxem.core.rows import Rows
 from jaxem.models import labels
+from jaxem.models.counting import num_active_params
 from jaxem.models.held import constrain_components
 from jaxem.models.mixture_options import as_family, checked_options
 from jaxem.models.mixture_passes import MixturePasses
@@ -225,7 +226,8 @@ class Mixture(MixturePasses):
         return components.astype(dtype := float_type(params)) + jnp.asarray(self.mixer.log_prior(params.mixing), dtype)
 
     def num_params(self, params: MixtureParams) -> Array:
-        components = 0 if self._holds_components else self.family.num_params(params.components)
+        active = None if self.num_active is None else self.active[: self.k]
+        components = 0 if self._holds_components else num_active_params(self.family, params.components, active)
         return jnp.asarray(self.mixer.num_params(params.mixing) + components)
 
     def take(self, params: MixtureParams, index: Array) -> MixtureParams:

@@ -183,7 +183,13 @@ class MixturePasses(RowwiseModel, Tilewise):
         return self._over_joint(params, rows.replace(abreast=False), Rows.sum, total, precise=True)
 
     def _over_joint(
-        self, params: Tree, rows: Rows, over: Callable[..., Any], function: Callable[[Array, Tile], Any], precise: bool, relative: bool = False
+        self,
+        params: Tree,
+        rows: Rows,
+        over: Callable[..., Any],
+        function: Callable[[Array, Tile], Any],
+        precise: bool,
+        relative: bool = False,
     ) -> Tree:
         """With `relative`, only the differences between the components' logits count."""
 

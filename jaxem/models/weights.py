@@ -90,9 +90,8 @@ class ConstantGate(Gate):
         return params.replace(logits=jnp.where(free, logits_of(1 - held.sum()) + among_free, logits_of(held)))
 
     def num_params(self, params: WeightParams) -> Array | int:
-        if self.fixed is None:
-            return params.logits[..., 1:].size
-        return jnp.maximum(jnp.isnan(self.fixed).sum() - 1, 0)
+        free = jnp.ones(params.logits.shape, bool) if self.fixed is None else jnp.isnan(self.fixed)
+        return jnp.maximum(jnp.sum(free & jnp.broadcast_to(self._is_included(), free.shape), -1) - 1, 0).sum()
 
     def take(self, params: WeightParams, index: Array) -> WeightParams:
         return params.replace(logits=params.logits[..., index])

@@ -75,7 +75,9 @@ def _explore(problem: Problem, plan: Plan, method: str | None, effort: Effort) -
             margin += (0.5 / count + optimism.max() / 8) if sampled else 0
             # The new run's own optimism is not known yet. It is least if a rare cluster replaces a common one.
             bar = old.score - margin - (optimism.sum() - optimism.max() / 2)
-            to_beat = xp.where((old.flaw == Flaw.SOUND.value) & plan.algorithm.monotone & plan.algorithm.tight, bar, np.inf)
+            to_beat = xp.where(
+                (old.flaw == Flaw.SOUND.value) & plan.algorithm.monotone & plan.algorithm.tight, bar, np.inf
+            )
         new = problem.run(sample, sample.rows, start, plan, to_beat)
         best, wins = better(new, old, margin)
         failures = xp.where(wins | (number < effort.starts), 0, state.failures + 1).astype(np.int32)
@@ -134,7 +136,9 @@ def _no_runs(problem: Any, count: int) -> Runs:
 
 
 def _logged(xp: Any, runs: Runs, number: Any, entry: Runs) -> Runs:
-    return jax.tree.map(lambda log, value: xp.where(xp.arange(len(log), dtype=np.int32) == number, value, log), runs, entry)
+    return jax.tree.map(
+        lambda log, value: xp.where(xp.arange(len(log), dtype=np.int32) == number, value, log), runs, entry
+    )
 
 
 def restart(problem: Problem, plan: Plan, method: str | None, count: int) -> Outcome:

@@ -147,7 +147,9 @@ class Problem:
         seen = seen.replace(**fetch({name: vars(seen)[name] for name in ("overlap", "flaws", "optimism")}))
         outcome = scored(model, rows, outcome, seen.log_likelihood) if on_sample else finish(model, rows, outcome)
         result = outcome.result.replace(flaw=xp.maximum(outcome.result.flaw, seen.flaws.max()))
-        return Candidate(outcome.replace(result=result), seen, outcome.energy + (seen.optimism.sum() if on_sample else 0))
+        return Candidate(
+            outcome.replace(result=result), seen, outcome.energy + (seen.optimism.sum() if on_sample else 0)
+        )
 
     def unrun(self, sample: Sample, rows: Rows, plan: Plan) -> Candidate | None:
         """The best run before there is one. A traced loop needs a stand-in of the same shapes."""

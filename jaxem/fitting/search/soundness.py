@@ -89,4 +89,6 @@ def review(model: ComponentModel, sample: Rows, params: Tree, floored: Array, su
 
     flaws = jnp.where(empty | (spike & ~apart), Flaw.SPIKE.value, jnp.where(handful & ~apart, Flaw.HANDFUL.value, 0))
     flaws = jnp.where(active, flaws, 0).astype(jnp.int32)
-    return Review(log_likelihood, owner, model.in_context(sample, misfit), overlap * survey.observations, flaws, optimism)
+    return Review(
+        log_likelihood, owner, model.in_context(sample, misfit), overlap * survey.observations, flaws, optimism
+    )

@@ -84,7 +84,9 @@ def swap(problem: Problem, sample: Sample, rows: Rows, best: Candidate, plan: Pl
 
     def one_round(state: _Swapping) -> _Swapping:
         old, seed = state.best, scramble(problem.seed, -3 - state.number)
-        splits = _plan_splits(sample.space, old.review.owner, old.review.misfit, survey.active, seed, model.num_components)
+        splits = _plan_splits(
+            sample.space, old.review.owner, old.review.misfit, survey.active, seed, model.num_components
+        )
         merges = _plan_merges(xp, splits, old.review.overlap, survey.active)
         merged = fetch(measure(model, rows, old.params, merges, np.int32(settings.MERGE_ROUNDS), problem.number(0)))
         cost = xp.where(old.review.flaws > 0, 0, -merged.gain[: model.num_components])

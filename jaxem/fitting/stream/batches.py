@@ -12,10 +12,9 @@ from numpy.lib.array_utils import byte_bounds
 
 from jaxem.core.data import Data, num_rows
 from jaxem.core.entry import read
-from jaxem.core.latent import ComponentModel
+from jaxem.core.model import Model
 from jaxem.core.names import names_in
 from jaxem.core.pytree import Tree
-from jaxem.core.rowwise import RowwiseModel
 
 _SLICE = 2**20  # cells of an array that are read at a time
 
@@ -28,7 +27,7 @@ class Piece(NamedTuple):
     first: int
 
 
-def open_pieces(model: ComponentModel, source: Any) -> Iterator[Piece]:
+def open_pieces(model: Model, source: Any) -> Iterator[Piece]:
     """The batches of a function that returns them or of a collection, or slices of arrays such as memory maps."""
     source = source() if callable(source) else source
     # Iterating over a frame or an HDF5 dataset would give its columns or its rows, and those would pass for batches.
@@ -44,10 +43,10 @@ def open_pieces(model: ComponentModel, source: Any) -> Iterator[Piece]:
         yield from _slices(model, batch, number) if isinstance(batch, np.memmap) else [Piece(batch, number, 0)]
 
 
-def _slices(model: ComponentModel, source: Any, number: int | None) -> Iterator[Piece]:
+def _slices(model: Model, source: Any, number: int | None) -> Iterator[Piece]:
     leaves, structure = jax.tree.flatten(source, is_leaf=lambda node: isinstance(node, list))
     shapes = [np.shape(leaf) for leaf in leaves]
-    may_be_one_sequence = not isinstance(model, RowwiseModel) and all(len(shape) < 3 for shape in shapes[:1])
+    may_be_one_sequence = model.sequential and all(len(shape) < 3 for shape in shapes[:1])
     if may_be_one_sequence or len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
         yield Piece(source, number, 0)  # if the rows are unequal, the reader says so
         return
@@ -80,7 +79,7 @@ class Reader:
         names: The order in which frames are read: that of the start if it remembers one, or else of the first batch.
     """
 
-    def __init__(self, model: ComponentModel, start: Tree = None) -> None:
+    def __init__(self, model: Model, start: Tree = None) -> None:
         self.model, self.names = model, names_in(start)
         self.form: Any = None
         self.length: int | None = None
@@ -91,7 +90,7 @@ class Reader:
         data = jax.tree.map(np.asarray, read(self.model, batch, self.names))
         if all(leaf.shape[:1] == (0,) for leaf in jax.tree.leaves(data.x)):
             return None
-        if isinstance(self.model, RowwiseModel):
+        if not self.model.sequential:
             num_rows(data)
             self._check(jax.tree.map(lambda leaf: leaf.shape[1:], data.replace(weights=None)))
         else:

@@ -1,7 +1,6 @@
 """Batches of any sizes, regrouped into blocks of one size so that a pass is compiled once."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxem.core.control import compiled
-from jaxem.core.data import Data, num_rows
+from jaxem.core.data import Data
 from jaxem.core.entry import first_fault, refuse_too_few
 from jaxem.core.model import Model
 from jaxem.core.padding import aligned_zeros
@@ -76,9 +75,9 @@ class Stream:
     valid = True
     axis_name = None
 
-    def __init__(self, model: Any, source: Any, start: Tree, block_size: int | None, multiple: int) -> None:
+    def __init__(self, model: Model, source: Any, start: Tree, block_size: int | None, multiple: int) -> None:
         self.model, self.source, self.block_size, self.multiple = model, source, block_size, multiple
-        self.reader = (Reader if model.sequential else _RowReader)(self.model, start)
+        self.reader = Reader(model, start)
         self.size: int | None = None
         self.sums = np.zeros(3)
         self.passes = 0
@@ -171,15 +170,6 @@ class Stream:
 
     def _round(self, size: int) -> int:
         return -(-size // self.multiple) * self.multiple
-
-
-class _RowReader(Reader):
-    """For a model whose rows are not sequences, whether or not it has components."""
-
-    def _sequences(self, data: Data) -> Data:
-        num_rows(data)
-        self._check(jax.tree.map(lambda leaf: leaf.shape[1:], data.replace(weights=None)))
-        return data
 
 
 def _block_size(batch: Data) -> int:

@@ -22,6 +22,7 @@ from jaxem.core.padding import Padded
 from jaxem.core.pytree import Tree, cast, epsilon, float_type
 from jaxem.core.rows import Rows, across
 from jaxem.core.tiling import Tile, Use
+from jaxem.models.counting import num_active_params
 from jaxem.models.held import checked_components, constrain_components
 from jaxem.models.hmm import sequences, starts
 from jaxem.models.hmm.chain import NAMES, Chain, ChainParams, read_prior, read_table
@@ -332,7 +333,8 @@ class HMM(ComponentModel):
         return (components + self.chain.log_prior(params.mixing)).astype(float_type(params))
 
     def num_params(self, params: HMMParams) -> Array:
-        components = 0 if self._holds("components") else self.family.num_params(params.components)
+        active = None if self.num_active is None else self.active[: self.k]
+        components = 0 if self._holds("components") else num_active_params(self.family, params.components, active)
         return self.chain.num_params() + components
 
     def take(self, params: HMMParams, index: Array) -> HMMParams:

@@ -77,7 +77,9 @@ class Pass:
 
         return self.model.with_kernels([params], self.rows, run, precise)
 
-    def smooth(self, params: Tree, chain: Array, precise: bool = False, relative: bool = False) -> tuple[Smoothed, Array]:
+    def smooth(
+        self, params: Tree, chain: Array, precise: bool = False, relative: bool = False
+    ) -> tuple[Smoothed, Array]:
         """Forward-backward for a table of log probabilities, and each sequence's log-likelihood."""
         emission, peak = self.emissions(params, precise, relative)
         trellis = Trellis(chain[0], chain[1:], emission, self.onward)

@@ -9,11 +9,8 @@ from jax import Array, lax
 
 from jaxem.core.assign import softmax
 from jaxem.core.data import Data
-from jaxem.core.family import Family
 from jaxem.core.latent import Units
-from jaxem.core.preparation import as_rows
 from jaxem.core.sampling import draw
-from jaxem.core.tiling import Use
 from jaxem.models.hmm.chain import ChainParams, stack
 from jaxem.models.hmm.sequences import Sequences, flatten, length_of, present
 from jaxem.models.interest import combine, misfit, weighted_mean
