@@ -176,7 +176,7 @@ class Family(Node, abc.ABC):
         return stats if floor is None else stats | {"floor": floor * stats["count"].sum()}
 
     def spread(self, params: Tree) -> Tree:
-        """A `Spread` for each of the `measured` parts or for none, to tell whether the floats resolve the components."""
+        """A `Spread` or None for each of the `measured` parts, to tell whether the floats resolve the components."""
         return None
 
     # Starts.

@@ -56,7 +56,9 @@ def grid_floor(cells: Callable[[Any], Array], count: Any, axis_name: Any = None)
         refutes = jnp.where(jnp.isinf(step), rest > 0, rest > 4 * error + _OFF_GRID * step) & (step > 0)
         finer, error = _at_least(jnp.where(refutes, rest, jnp.nan), error)
         moved = finer < grid.step
-        step = jnp.where(moved, jnp.where(finer > 64 * error, finer, 0), grid.step)
+        # A step that is too inexact to be tested over the length of the last one is no evidence of a grid.
+        testable = finer > 64 * error * jnp.where(jnp.isinf(grid.step), 1, grid.step / finer)
+        step = jnp.where(moved, jnp.where(testable, finer, 0), grid.step)
         return _Grid(grid.tile + (~moved.any()).astype(jnp.int32), origin, step, jnp.where(moved, error, grid.error))
 
     zeros = jnp.zeros_like(first, shape=len(first))

@@ -124,6 +124,16 @@ class Beta(CoupledFamily):
         rough = (widened > gap) | (new.alpha > 16 * about.alpha) | (new.beta > 16 * about.beta)
         return Estimate(new, both & (gap <= floor) & (resolved <= 4 * floor), rough | (jnp.abs(logs).max(0) > 8))
 
+    def measured(self, x: Array) -> Array:
+        return x
+
+    def no_narrower(self, params: BetaParams, least: Array) -> tuple[BetaParams, Array]:
+        """The variance is mean · (1 − mean) / (alpha + beta + 1). The density is never widened beyond a flat one."""
+        (mean, rest), total = params.means, jnp.logaddexp(params.log_alpha, params.log_beta)
+        excess = jnp.maximum(total - jnp.log(jnp.maximum(mean * rest / jnp.maximum(least, 1e-18) - 1, 2)), 0)
+        excess = jnp.where(self.is_free("alpha", excess.shape) & self.is_free("beta", excess.shape), excess, 0)
+        return BetaParams(params.log_alpha - excess, params.log_beta - excess), excess > 0
+
     def expectation(self, params: BetaParams) -> Array:
         return params.means[0]
 

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxem.core.family import Estimate
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.pytree import Tree, epsilon
+from jaxem.core.resolution import variance_floor
 from jaxem.core.row_sums import sum_rows
 from jaxem.families.columnwise import Columnwise, num_columns
 
@@ -38,6 +39,10 @@ class CellFamily(Columnwise):
     @abc.abstractmethod
     def solve(self, about: Tree, weight: Array, means: Arrays, prior: Any) -> Estimate:
         """The M-step of each cell, from its weight and its means of `moments`. `floored` and `rough` are by cell."""
+
+    def no_narrower(self, params: Tree, least: Array) -> tuple[Tree, Array]:
+        """For a family that has `measured` cells: each density widened to (1, d) variances, and which ones were."""
+        raise NotImplementedError
 
     def features(self, x: Tree) -> Arrays:
         """The sufficient statistics."""
@@ -89,6 +94,9 @@ class CellFamily(Columnwise):
         weight = jnp.where(live, weight, 1)
         means = [jnp.where(live, total / weight, _STAND_IN) for total in stats["moments"]]
         new = self.solve(about, weight, means, self.cell_prior(about))
+        if (least := variance_floor(stats)) is not None:
+            params, raised = self.no_narrower(new.params, least[None])
+            new = new.replace(params=params, floored=new.floored | raised)
         params = jax.tree.map(lambda new, old: jnp.where(live, new, old), new.params, about)
         return Estimate(params, jnp.sum(live & jnp.asarray(new.floored, bool), 1), jnp.any(live & new.rough))
 

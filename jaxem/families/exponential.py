@@ -40,6 +40,14 @@ class Exponential(CellFamily):
         floored = (mean <= floor) & self.is_free("rate", mean.shape)
         return Estimate(RateParams(-jnp.log(jnp.maximum(mean, floor))), floored)
 
+    def measured(self, x: Array) -> Array:
+        return x
+
+    def no_narrower(self, params: RateParams, least: Array) -> tuple[RateParams, Array]:
+        cap = -0.5 * jnp.log(least)
+        raised = (params.log_rate > cap) & self.is_free("rate", params.log_rate.shape)
+        return RateParams(jnp.where(raised, cap, params.log_rate)), raised
+
     def cell_log_prior(self, prior: Gamma, params: RateParams) -> Array:
         return prior.log_prob(params.log_rate)
 

@@ -104,6 +104,15 @@ class Gamma(CoupledFamily):
         rough = (log_shape > about.log_shape + 4) | (off * jnp.exp(log_shape) > 64)
         return Estimate(GammaParams(log_shape, log_rate), shape_free & (log_shape >= cap), rough)
 
+    def measured(self, x: Array) -> Array:
+        return x
+
+    def no_narrower(self, params: GammaParams, least: Array) -> tuple[GammaParams, Array]:
+        """The variance is mean² / shape, and the best mean does not depend on the shape."""
+        excess = jnp.maximum(params.log_shape + jnp.log(least) - 2 * params.log_mean, 0)
+        excess = jnp.where(self.is_free("shape", excess.shape) & self.is_free("rate", excess.shape), excess, 0)
+        return GammaParams(params.log_shape - excess, params.log_rate - excess), excess > 0
+
     def cell_log_prior(self, prior: scalar.Gamma, params: GammaParams) -> Array:
         return prior.log_prob(params.log_rate)
 

@@ -13,6 +13,7 @@ from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.linalg import diagonal, invert_unit_lower, ldl, matmul, matvec, unit_lower
 from jaxem.core.linear import LinearParams, level_at
 from jaxem.core.pytree import Node, Params, cast, epsilon, float_type, zeros_like
+from jaxem.core.resolution import variance_floor
 from jaxem.families.columnwise import column_means
 from jaxem.families.domains import POSITIVE, REAL
 from jaxem.families.regression import Pair, Regression
@@ -118,6 +119,8 @@ class LinearRegression(Regression, Informed):
         least = _resolution(size, about.scale * jnp.sqrt(jnp.maximum(residual, 0)))
         least = jnp.maximum(least, jnp.finfo(least.dtype).tiny ** 0.5) / about.scale
         least = lax.stop_gradient(jnp.maximum(least**2, floor[:, -1]))
+        if (recorded := variance_floor(stats)) is not None:
+            least = jnp.maximum(least, recorded / about.scale**2)
 
         ratio, steady = jnp.exp(frame.log_spread[:, :, None] - frame.log_spread[:, None]), jnp.maximum(pivots, floor)
         slopes = matmul(unit_lower(frame.slopes), lower[:, :-1, :-1] * ratio)
@@ -134,6 +137,9 @@ class LinearRegression(Regression, Informed):
             return 0.0
         locations = self.prior.location_log_prob(_locations(params), params.log_scale[:, None])
         return self.prior.variance_log_prob(params.log_scale) + locations.sum(1)
+
+    def measured(self, x: Pair) -> Array:
+        return x[1]
 
     def width(self, x: Pair, k: int) -> int:
         return k * (2 * x[0].shape[1] + 4)

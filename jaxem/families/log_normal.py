@@ -63,6 +63,15 @@ class LogNormal(CellFamily):
         params = LogNormalParams(mu, about.log_sigma + 0.5 * jnp.log(jnp.maximum(variance, floor)))
         return Estimate(params, (variance <= floor) & self.is_free("sigma", mu.shape), second > 64 * variance)
 
+    def measured(self, x: Array) -> Array:
+        return x
+
+    def no_narrower(self, params: LogNormalParams, least: Array) -> tuple[LogNormalParams, Array]:
+        """A narrow density has a standard deviation of about sigma times its median."""
+        floor = lax.stop_gradient(0.5 * jnp.log(least) - params.mu)
+        raised = (params.log_sigma < floor) & self.is_free("sigma", floor.shape)
+        return params.replace(log_sigma=jnp.where(raised, floor, params.log_sigma)), raised
+
     def cell_log_prior(self, prior: NormalInverseGamma, params: LogNormalParams) -> Array:
         return prior.variance_log_prob(params.log_sigma) + prior.location_log_prob(params.mu, params.log_sigma)
 

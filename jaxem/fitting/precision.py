@@ -17,10 +17,18 @@ from jaxem.steps import predict
 
 
 @compiled()
-def spreads(model: Any, params: Tree) -> list[Spread]:
+def _spread_tree(model: Any, params: Tree) -> Tree:
+    return model.family.spread(params.components)
+
+
+def _is_part(node: Any) -> bool:
+    return node is None or isinstance(node, Spread)
+
+
+def spreads(model: Model, params: Tree) -> list[Spread]:
     """Those of the fit's components, for the families that have them."""
-    tree = model.family.spread(params.components) if model.num_components else None
-    return jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Spread))
+    parts = jax.tree.leaves(_spread_tree(model, params), is_leaf=_is_part) if model.num_components else []
+    return [part for part in parts if part is not None]
 
 
 def _is_coarse(spread: Spread) -> Array:
@@ -56,8 +64,11 @@ def refuse_blurred(model: Any, params: Tree, data: Data, reread: Reread) -> None
     """Raise `ValueError` if the rows of a component have a spread that rounding has hidden."""
     with jax.enable_x64(True):
         exact = reread()
-    found, owner = jax.device_get(spreads(model, params)), None
-    for spread, cells in zip(found, jax.tree.leaves(model.family.measured(exact.x)), strict=True):
+    parts, structure = jax.tree.flatten(fetch(_spread_tree(model, params)), is_leaf=_is_part)
+    owner = None
+    for spread, cells in zip(parts, structure.flatten_up_to(model.family.measured(exact.x)), strict=True):
+        if spread is None:
+            continue
         dtype, cells = spread.centre.dtype, np.asarray(cells).reshape(-1, spread.centre.shape[1])
         was_rounded = np.any((cells.astype(dtype) != cells) & ~np.isnan(cells))
         for j in np.flatnonzero(_is_coarse(spread).any(1) | was_rounded):

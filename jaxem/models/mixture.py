@@ -87,7 +87,7 @@ class Mixture(MixturePasses):
 
     @property
     def can_widen(self) -> bool:
-        return self.num_active is None and self.family.alike and self.mixer.alike
+        return self.num_active is None and self.family.alike and (self.gate is None or self.gate.alike)
 
     @property
     def interchangeable(self) -> bool:
@@ -111,7 +111,7 @@ class Mixture(MixturePasses):
 
     @property
     def exact(self) -> bool:
-        return (self.family.exact or self._holds_components) and self.mixer.exact
+        return (self.family.exact or self._holds_components) and (self.gate is None or self.gate.exact)
 
     # Data.
 

@@ -51,7 +51,10 @@ def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
     sample, best = state.sample, state.best
     rows = sample.rows if effort.sample is None else side_by_side(model, problem.rows)
     if problem.k > 1 and not problem.is_wide:
-        best = swap(problem, sample, rows, best, race, wanted=plan.max_steps >= settings.RACE_STEPS)
+        wanted = plan.max_steps >= settings.RACE_STEPS
+        if effort.sample is not None and problem.k >= settings.MANY_COMPONENTS:
+            best = swap(problem, sample, sample.rows, best, race, wanted)
+        best = swap(problem, sample, rows, best, race, wanted)
     if effort.race:
         best = problem.run(sample, rows, problem.resumed(sample, rows, best.params, effort.most), plan)
     return best.outcome.replace(result=best.outcome.result.replace(runs=state.runs))

@@ -41,6 +41,7 @@ FEWEST_TRIALS = 12  # splits measured side by side
 SPLIT_ROUNDS, MERGE_ROUNDS = 14, 3
 FIRST_BALLAST, LAST_BALLAST = 4.0, 0.5  # rows of the parent that each half keeps, in units of the rows that it needs
 CHANCE_GAIN = 1.5  # nats for each parameter that a needless component can gain by fitting noise
+MISSED_BY_REPAIRS = 20  # among many components, a cluster that they miss may be worth this many chance gains
 SWAP_PATIENCE = 4  # rounds of trials that may fail on end while a component is needless
 MOST_SWAP_ROUNDS = 10  # and one for every four components
 

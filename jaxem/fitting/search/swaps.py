@@ -76,7 +76,11 @@ def swap(problem: Problem, sample: Sample, rows: Rows, best: Candidate, plan: Pl
     chance = settings.CHANCE_GAIN * survey.component_params
     # A cluster that gains more than this would have shown in the sample. Among many components, repairs miss more.
     hidden = chance * problem.units / (problem.sample_size or problem.units)
-    hidden *= max(1, 4 * problem.k * (problem.k >= settings.MANY_COMPONENTS) // settings.MANY_COMPONENTS)
+    on_sample = problem.sample_size is not None and rows is sample.rows
+    if on_sample:  # a fit gains from the sample's noise as much as it would from a hidden cluster
+        chance = hidden
+    if problem.k >= settings.MANY_COMPONENTS and rows is sample.rows:
+        hidden = hidden * settings.MISSED_BY_REPAIRS
     most = settings.MOST_SWAP_ROUNDS + problem.k // 4
 
     def run(params: Tree, number: Any, to_beat: Any = np.inf) -> Candidate:
@@ -89,20 +93,21 @@ def swap(problem: Problem, sample: Sample, rows: Rows, best: Candidate, plan: Pl
         )
         merges = _plan_merges(xp, splits, old.review.overlap, survey.active)
         merged = fetch(measure(model, rows, old.params, merges, np.int32(settings.MERGE_ROUNDS), problem.number(0)))
-        cost = xp.where(old.review.flaws > 0, 0, -merged.gain[: model.num_components])
+        optimism = old.review.optimism * survey.observations * problem.number(on_sample)
+        cost = xp.where(old.review.flaws > 0, 0, xp.maximum(-merged.gain[: model.num_components] - optimism, 0))
         cost = xp.where(survey.active & ~xp.isnan(cost), cost, np.inf)
         patience = xp.where(cost.min() < chance, settings.SWAP_PATIENCE, xp.where(cost.min() < hidden, 2, 0))
 
         def try_splits(state: _Swapping) -> _Swapping:
             ballast = problem.number(survey.min_rows)
             split = fetch(measure(model, rows, old.params, splits, np.int32(settings.SPLIT_ROUNDS), ballast))
-            gain = _sound_gains(problem, old, split)
             parent, partner = fetch((splits.parent, merges.partner[: model.num_components]))
+            gain = _sound_gains(problem, old, split) - optimism[parent]
             params, worthwhile = _swapped(problem, split, merged, parent, partner, gain, cost, state.failures)
 
             def try_run(state: _Swapping) -> _Swapping:
                 margin = problem.number(settings.MARGIN) / survey.observations
-                new = run(params, state.number, xp.where(old.flaw == 0, old.score - margin, np.inf))
+                new = run(params, state.number, xp.where(old.flaw == 0, old.outcome.energy + optimism.max() / survey.observations, np.inf))
                 progress = new.beats(old, chance / 2 / survey.observations)
                 return state.replace(best=better(new, old, margin)[0], failures=xp.where(progress, 0, state.failures))
 
@@ -144,7 +149,7 @@ def measure(model: RowwiseModel, rows: Rows, params: Tree, trials: Trials, round
     """
     k, c = model.num_components, len(trials.parent)
     bank = model.replace(k=k + 2 * c, num_active=None)
-    merging = (trials.parent != trials.partner)[:, None]
+    rows, merging = rows.replace(abreast=False), (trials.parent != trials.partner)[:, None]
 
     def shares_of(params: Tree) -> Array:
         log_shares = bank.log_shares(params)
