@@ -15,6 +15,10 @@ import pytest  # noqa: E402
 
 DATA = Path(__file__).parent / "data"
 
+# Many tests compile the same pieces, and the workers of one run share them on disk.
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".pytest_cache" / "jax"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
 
 @pytest.fixture(autouse=True, scope="module")
 def free_compiled_code():

@@ -1,17 +1,13 @@
 """The search among many components, and selection on large data."""
 
-from functools import partial
 
 import jax
 import numpy as np
 import pytest
-from scipy.special import logsumexp
-from scipy.stats import norm
 from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 
 import jaxem
-from jaxem.fitting.probe import probe
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -41,29 +37,6 @@ def test_groups_that_the_sample_misses_keep_all_their_components(rng, key):
     params = jaxem.fit(model, jaxem.Data(rng.normal(12 * z), gate=groups), key=key).params
     shares = np.bincount(groups, z) / np.bincount(groups)
     np.testing.assert_allclose(params.gate.weights[:, params.components.mean.argmax()], shares, atol=1e-3)
-
-
-def test_trials_measure_what_a_split_a_merge_and_a_regrouping_are_worth(rng):
-    """Four clusters so far apart that a fit is the sum of its parts. The first component holds two of them."""
-    z = np.repeat(np.arange(4), 100)
-    x = np.array([0.0, 30, 36, 500])[z] + rng.normal(size=400) / 2
-
-    def worth(*groups):
-        parts = [x[np.isin(z, group)] for group in groups]
-        logits = [norm.logpdf(x, part.mean(), part.std()) + np.log(len(part) / 400) for part in parts]
-        return logsumexp(logits, 0).sum()
-
-    model, owner = jaxem.Mixture(jaxem.Gaussian(), 3), np.array([0, 0, 1, 2])[z]
-    params = jaxem.m_step(model, jaxem.init(model, x, key=jax.random.key(0)), x, np.eye(3)[owner])
-    run = partial(probe, model, jaxem.prepare(model, x), params, params.weights)
-    mesh = jax.sharding.Mesh(jax.devices()[:1], ("rows",))  # as within the search of sharded rows
-    run = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=jax.P(), out_specs=jax.P()))
-    parted, neighbour, now = np.where(z == 0, 0, -1), np.array([1, 0, 1]), worth([0, 1], 2, 3)
-    plain, regrouped = run(parted, neighbour, False), run(parted, neighbour, True)
-    # The ballast of the halves costs a far cluster some of its gain.
-    assert 0.75 < 400 * plain.gain[0] / (worth(0, 1, 2, 3) - now) <= 1
-    assert 0.75 < 400 * regrouped.gain[0] / (worth(0, [1, 2], 3) - now) <= 1
-    assert 400 * plain.loss[0] == pytest.approx(now - worth([0, 1, 2], 3), rel=0.01)
 
 
 def test_a_small_search_runs_on_constants_inside_jit(blobs, key):

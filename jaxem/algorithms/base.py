@@ -1,15 +1,14 @@
 """The protocol of an algorithm."""
 
 import abc
-import functools
 import inspect
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxem.core.control import in_own_settings
 from jaxem.core.model import Model, Update
 from jaxem.core.pytree import Node, Tree, cast
 
@@ -96,7 +95,7 @@ class Algorithm(Node, abc.ABC):
         super().__init_subclass__()
         for name in ("init", "step"):
             if inspect.isfunction(method := vars(cls).get(name)):  # one that is `compiled` has them already
-                setattr(cls, name, _with_full_products(method))
+                setattr(cls, name, in_own_settings(method))
 
     @property
     def minibatch(self) -> int | None:
@@ -128,15 +127,6 @@ class Algorithm(Node, abc.ABC):
 
     def _first_step(self, model: Model, params: Tree, rows: Any) -> State:
         return self.step(model, self.init(model, params, rows, key=jax.random.key(0) if self.draws else None), rows)
-
-
-def _with_full_products(method: Callable[..., State]) -> Callable[..., State]:
-    @functools.wraps(method)
-    def precise(*args: Any, **kwargs: Any) -> State:
-        with jax.default_matmul_precision("highest"):
-            return method(*args, **kwargs)
-
-    return precise
 
 
 def resolve(fall: Array, squared_length: Array, noise: Array) -> Array:

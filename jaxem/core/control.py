@@ -36,17 +36,34 @@ def _make_room() -> None:
         _most_maps = max(_most_maps, _count_maps() + 5000)  # the rest are not ours, so do not clear at every call
 
 
+def in_own_settings(function: F) -> F:
+    """The function, under the settings that this library is written for, whatever the caller's are.
+
+    GPUs and TPUs round matrix products by default, and a user may have made JAX's broadcasting or promotion strict.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with (
+            jax.default_matmul_precision("highest"),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+        ):
+            return function(*args, **kwargs)
+
+    return wrapped  # type: ignore[return-value]
+
+
 def compiled(*static: str) -> Callable[[F], F]:
-    """`jax.jit` with these static arguments, and with full products: GPUs and TPUs round them by default."""
+    """`jax.jit` with these static arguments, `in_own_settings`."""
 
     def decorate(function: F) -> F:
         @functools.wraps(function)
-        def precise(*args: Any, **kwargs: Any) -> Any:
-            _make_room()  # runs only when tracing
-            with jax.default_matmul_precision("highest"):
-                return function(*args, **kwargs)
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            _make_room()
+            return function(*args, **kwargs)
 
-        _jitted.append(jax.jit(precise, static_argnames=static))
+        _jitted.append(jax.jit(in_own_settings(traced), static_argnames=static))
         return _jitted[-1]
 
     return decorate

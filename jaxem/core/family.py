@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.core.kernel import Kernel, Stats
-from jaxem.core.pytree import Node, Tree, float_type, static
+from jaxem.core.pytree import Node, Tree, epsilon, float_type, static
 
 Values = dict[str, Any]
 Faults = dict[str, Array]
@@ -41,6 +41,21 @@ class Spread(Node):
     centre: Array
     marginal: Array
     conditional: Array
+
+    @property
+    def spacing(self) -> Array:
+        """Between the floats at the centre, at most."""
+        return epsilon(self.centre) * abs(self.centre)
+
+    @property
+    def is_coarse(self) -> Array:
+        """Where a component spans only a few floats."""
+        return self.conditional <= 3 * self.spacing
+
+    @property
+    def is_tied(self) -> Array:
+        """Where a component is as narrow as the floats allow, whatever the other columns hold."""
+        return self.marginal <= 2.02 * self.spacing
 
 
 class Family(Node, abc.ABC):

@@ -16,6 +16,7 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from jaxem.algorithms.base import Algorithm
+from jaxem.core.control import in_own_settings
 from jaxem.core.family import Family
 from jaxem.core.model import Model
 from jaxem.core.pytree import Node, Tree, static
@@ -81,7 +82,7 @@ def _optimum(problem: _Problem, start: Tree, params: Tree, total: Array, converg
 
 
 @functools.partial(_optimum.defjvp, symbolic_zeros=True)
-@jax.default_matmul_precision("highest")
+@in_own_settings
 def _optimum_jvp(primals: Any, tangents: Any) -> tuple[tuple[Tree, Array], tuple[Tree, Array]]:
     problem, converged = primals[0], primals[-1]
     params, total = _optimum(*primals)  # through this rule again, for higher derivatives

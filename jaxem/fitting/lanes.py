@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxem.core.control import is_concrete
+from jaxem.core.control import in_own_settings, is_concrete
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
 from jaxem.core.rows import Rows
@@ -63,7 +63,7 @@ def _batched(solve: Callable[..., T]) -> Callable[..., T]:
     function = jax.custom_batching.custom_vmap(solve)
 
     @function.def_vmap
-    @jax.default_matmul_precision("highest")  # the rule is traced later, outside the caller's context
+    @in_own_settings  # the rule is traced later, outside the caller's context
     def rule(count: int, batched: list[Any], *args: Any) -> tuple[T, Any]:
         leaves, structure = jax.tree.flatten(args)
         mapped = [leaf if flag else None for leaf, flag in zip(leaves, jax.tree.leaves(batched), strict=True)]

@@ -4,13 +4,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from jaxem.core.control import array_module, compiled, fetch
 from jaxem.core.data import Data, Reread
 from jaxem.core.family import Spread
 from jaxem.core.model import Model
-from jaxem.core.pytree import Tree, epsilon
+from jaxem.core.pytree import Tree
 from jaxem.core.rounding import ADVICE, blurred_column
 from jaxem.fitting.result import Flaw, Result
 from jaxem.steps import predict
@@ -31,20 +30,14 @@ def spreads(model: Model, params: Tree) -> list[Spread]:
     return [part for part in parts if part is not None]
 
 
-def _is_coarse(spread: Spread) -> Array:
-    """(k, d) where a component spans only a few floats."""
-    return spread.conditional <= 3 * epsilon(spread.centre) * abs(spread.centre)
-
-
 def marked(model: Model, result: Result) -> Result:
     """The result, with the flaw `ROUNDED` if rounding shaped it. For data that came already rounded."""
     xp, ruined = array_module(result), False
     for spread in spreads(model, result.params):
-        k, spacing = len(spread.centre), epsilon(spread.centre) * abs(spread.centre)
-        active, coarse = model.active[:k, None], _is_coarse(spread)
+        k, spacing = len(spread.centre), spread.spacing
+        active, coarse = model.active[:k, None], spread.is_coarse
         # Beside components that the floats resolve, one that rests on their spacing holds a code such as -999.
-        tied = (spread.conditional <= 2.01 * spacing) & xp.any(active & ~coarse, 0, keepdims=True)
-        tied &= spread.marginal <= 1.01 * spread.conditional
+        tied = spread.is_tied & xp.any(active & ~coarse, 0, keepdims=True)
         # A column whose residual is lost in every component is widened, as a copy would be.
         lost = result.collapsed[:k, None] & (spread.conditional <= 1100 * spacing) & (spacing > 1e-3 * spread.marginal)
         ruined |= xp.any(active & ~tied & (coarse | lost))
@@ -56,7 +49,7 @@ def marked(model: Model, result: Result) -> Result:
 def is_suspect(model: Any, result: Result, active: np.ndarray) -> bool:
     """Whether rounding may have shaped the fit of a plain call."""
     found = fetch(spreads(model, result.params)) if model.num_components else []
-    coarse = any(_is_coarse(spread)[active[: model.k]].any() for spread in found)
+    coarse = any(spread.is_coarse[active[: model.k]].any() for spread in found)
     return coarse or (bool(found) and bool(np.asarray(result.collapsed).any()))
 
 
@@ -71,7 +64,7 @@ def refuse_blurred(model: Any, params: Tree, data: Data, reread: Reread) -> None
             continue
         dtype, cells = spread.centre.dtype, np.asarray(cells).reshape(-1, spread.centre.shape[1])
         was_rounded = np.any((cells.astype(dtype) != cells) & ~np.isnan(cells))
-        for j in np.flatnonzero(_is_coarse(spread).any(1) | was_rounded):
+        for j in np.flatnonzero(spread.is_coarse.any(1) | was_rounded):
             owner = np.asarray(predict(model, params, data)).reshape(-1) if owner is None else owner
             present = True if data.weights is None or data.weights.size != len(owner) else np.ravel(data.weights) > 0
             if (column := blurred_column(cells[(owner == j) & present], dtype)) is not None:

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.algorithms.default import default_algorithm
 from jaxem.core.control import when
 from jaxem.core.model import Model
 from jaxem.core.pytree import Tree
@@ -49,7 +48,7 @@ def guided_start(problem: Problem, method: str | None, number: Array) -> Tree:
     assert start.guide is not None
     held, steps = model.guided(sample.rows, lax.stop_gradient(start.guide)), guided_steps(model)
     anchor = model.loosen(model.before_guide(start.params))
-    run = _steps(model, held, anchor, key, Plan(default_algorithm(model), 0.0, steps), steps)
+    run = _steps(model, held, anchor, key, Plan(problem.algorithm, 0.0, steps), steps)
     return model.loosen(model.after_guide(last_sound(run), sample.rows, key))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxem.algorithms.default import default_algorithm
 from jaxem.core.control import branch, compiled, placeholder, repeat
 from jaxem.core.model import Model
-from jaxem.core.pytree import Node, Tree
+from jaxem.core.pytree import Node, Tree, same_structure
 from jaxem.fitting.driver import Outcome, Plan, Start, drive, finish
 from jaxem.fitting.lanes import side_by_side
 from jaxem.fitting.result import Flaw, Runs, Status
@@ -40,11 +40,13 @@ def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
     effort = settings.effort(problem.units, survey.width, problem.k, problem.sample_size)
     if problem.is_wide:
         effort = Effort(effort.sample, 1, 0, 1, race=False)
+        if same_structure(plan.algorithm, default_algorithm(model)):
+            plan = plan.replace(algorithm=problem.algorithm)
     race = plan
     if effort.race:
         tol = xp.maximum(settings.RACE_TOLERANCE / problem.number(effort.sample or problem.units), survey.tolerance)
         steps = settings.RACE_STEPS * (1 if model.exact else 8)  # a step of L-BFGS takes one pass, and goes less far
-        race = plan.replace(algorithm=default_algorithm(model), tol=tol, max_steps=steps, stop="gain")
+        race = plan.replace(algorithm=problem.algorithm, tol=tol, max_steps=steps, stop="gain")
         race = race.replace(max_steps=xp.minimum(steps, xp.maximum(plan.max_steps, 2)))
 
     state = _explore(problem, race, method, effort)

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxem.algorithms.base import Algorithm
 from jaxem.algorithms.default import default_algorithm
+from jaxem.algorithms.em import EM
 from jaxem.core.control import array_module, choose, compiled, fetch, placeholder
 from jaxem.core.latent import ComponentModel, Guide
 from jaxem.core.pytree import Node, Tree, epsilon, same_structure
@@ -86,7 +88,7 @@ class Problem:
         """NumPy in a plain call, where small decisions then compile nothing."""
         return array_module(self.rows.total)
 
-    @functools.cached_property
+    @property
     def seed(self) -> Any:
         words = fetch(jax.random.key_data(self.key))
         return functools.reduce(scramble, words, self.xp.zeros(1, np.uint32))
@@ -100,6 +102,11 @@ class Problem:
         """Whether components have too few rows for their covariances. The likelihood then cannot rank partitions."""
         columns = self.survey.min_rows // 2
         return columns > 2 * settings.WIDE_PARAMS and self.units < self.k * columns
+
+    @property
+    def algorithm(self) -> Algorithm:
+        """The one for the search's own runs. On wide data a row never leaves its component, so EM ends at once."""
+        return EM() if self.is_wide and self.model.exact else default_algorithm(self.model)
 
     def number(self, value: Any) -> Any:
         return self.xp.asarray(value, self.rows.dtype)
@@ -131,14 +138,14 @@ class Problem:
 
     def guided(self, sample: Sample, start: Start) -> Tree:
         """The parameters that a start's partition leads to."""
-        plan = Plan(default_algorithm(self.model), self.survey.tolerance, 0)
+        plan = Plan(self.algorithm, self.survey.tolerance, 0)
         return drive(self.model, sample.rows, start, self.key, plan, np.inf).result.params
 
     def run(self, sample: Sample, rows: Rows, start: Start, plan: Plan, to_beat: Any = np.inf) -> Candidate:
         """A run on `rows`, which are the sample's or all of them, judged on the sample."""
         model, xp, on_sample = self.model, self.xp, rows is sample.rows
         # One compiled loop serves both the partition and the run, if they take the same rows and algorithm.
-        if start.guide is not None and not (on_sample and same_structure(plan.algorithm, default_algorithm(model))):
+        if start.guide is not None and not (on_sample and same_structure(plan.algorithm, self.algorithm)):
             start = Start(self.guided(sample, start), start.number)
         outcome, sizes = drive(model, rows, start, self.key, plan, to_beat), None
         if self.sample_size is not None:

@@ -107,7 +107,11 @@ def swap(problem: Problem, sample: Sample, rows: Rows, best: Candidate, plan: Pl
 
             def try_run(state: _Swapping) -> _Swapping:
                 margin = problem.number(settings.MARGIN) / survey.observations
-                new = run(params, state.number, xp.where(old.flaw == 0, old.outcome.energy + optimism.max() / survey.observations, np.inf))
+                new = run(
+                    params,
+                    state.number,
+                    xp.where(old.flaw == 0, old.outcome.energy + optimism.max() / survey.observations, np.inf),
+                )
                 progress = new.beats(old, chance / 2 / survey.observations)
                 return state.replace(best=better(new, old, margin)[0], failures=xp.where(progress, 0, state.failures))
 
