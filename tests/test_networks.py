@@ -226,3 +226,23 @@ def test_faulty_logits_are_named(x, key):
     model = Mixture(jaxem.Gaussian(), 2, gate=CustomGate(lambda theta, row: theta * row, lambda key, u: jnp.zeros(3)))
     with pytest.raises(ValueError, match=r"logits must return shape \(2,\)"):
         jaxem.fit(model, Data(x, gate=x), key=key, restarts=1)
+
+
+LINES = Mixture(jaxem.PoissonRegression(fixed={"intercept": [0.5, np.nan]}), 2, gate=jaxem.LinearGate())
+GATE = CustomGate(lambda theta, row: theta @ row, lambda key, u: jnp.zeros((2, 2)), prior=lambda t: -jnp.sum(t**2))
+OWN = Mixture(CustomFamily(normal, on_a_row, prior=lambda theta: -(theta["mean"][0] ** 2)), 2, gate=GATE)
+
+
+@pytest.mark.parametrize("algorithm", [None, jaxem.Gradient(optax.sgd(0.1), 2)], ids=["default", "optax"])
+@pytest.mark.parametrize("model", [LINES, OWN], ids=["lines", "own"])
+def test_batches_of_fits_trace_under_strict_promotion_with_full_products(model, algorithm):
+    def fit(u):
+        data = Data((u, u[:, 0]) if model is LINES else u, gate=u)
+        return jaxem.fit(model, data, init=start, algorithm=algorithm).log_likelihood
+
+    u = np.ones((400, 2), np.float32)
+    start = blank(model, Data((u, u[:, 0]) if model is LINES else u, gate=u))
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert jax.eval_shape(jax.vmap(fit), np.stack([u, u])).shape == (2,)
+        text = jax.jit(fit).lower(u).as_text()
+    assert all("HIGHEST" in line for line in text.splitlines() if "dot_general" in line)

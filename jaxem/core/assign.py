@@ -19,9 +19,9 @@ def softmax(logits: Array, weights: Array | float = 1.0) -> tuple[Array, Array]:
         peak = lax.reduce(peak, np.array(-np.inf, peak.dtype), lambda a, b: lax.select(a > b, a, b), (0,))
     else:
         peak = peak.max(0)
-    odds = jnp.exp(logits - peak)
+    odds = jnp.exp(logits - peak[None])
     total = odds.sum(0)
-    return odds * (weights / total), peak + jnp.log(total)
+    return odds * (weights / total)[None], peak + jnp.log(total)
 
 
 def posterior_assignment(logits: Array, tile: Tile) -> tuple[Array, Array]:

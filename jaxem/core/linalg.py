@@ -50,7 +50,7 @@ def invert_unit_lower(lower: Array) -> Array:
         h = d // 2
         top, bottom = invert_unit_lower(lower[..., :h, :h]), invert_unit_lower(lower[..., h:, h:])
         return _join(top, -matmul(bottom, matmul(lower[..., h:, :h], top)), bottom)
-    identity = jnp.eye(d, dtype=lower.dtype)
+    identity = jnp.broadcast_to(jnp.eye(d, dtype=lower.dtype), lower.shape)
     below = lower - identity
 
     def substitute(j: Array, inverse: Array) -> Array:

@@ -138,7 +138,7 @@ class Basis(Node):
             spread *= jnp.sqrt(jnp.where(squares > 0, jnp.maximum(pivots, 64 * eps * squares), 1))
             return unmixing, spread, jnp.any((squares > least) & (64 * pivots < squares)), count + 1
 
-        first = (identity + 0 * unit[:, None], unit, jnp.any(unit > 0), jnp.int32(0))
+        first: tuple[Array, ...] = (identity + 0 * unit[:, None], unit, jnp.any(unit > 0), jnp.int32(0))
         unmixing, spread, *_ = lax.while_loop(lambda state: state[2] & (state[3] < _MOST_ROUNDS), refine, first)
         determined = used & (size > 0) & (spread > rounding(unmixing))
         return cls(

@@ -115,7 +115,7 @@ def call_user(name: str, function: Callable[..., Any], *args: Any) -> Any:
 
 def as_scalar(name: str, value: Any, dtype: Any) -> Array:
     """The one number that a user's function has to return."""
-    if not isinstance(value, Array | np.ndarray | numbers.Real):
+    if not isinstance(value, Array | np.ndarray | np.generic | float | int):
         raise ValueError(f"{name} must return a scalar, not a {type(value).__name__}.")
     if np.size(value) != 1:
         raise ValueError(f"{name} must return a scalar, not shape {np.shape(value)}. Sum its entries.")

@@ -27,7 +27,7 @@ class GLMKernel(Kernel):
     params: LinearParams
 
     def view(self, x: Pair) -> tuple[Array, Array, Array, Array]:
-        covariates, response = x
+        covariates, response = x[0], x[1][None]
         known = ~jnp.isnan(response)
         return covariates, jnp.where(known, response, 0), known, predictor(self.params, covariates)
 
@@ -38,7 +38,7 @@ class GLMKernel(Kernel):
     def sums(self, x: Tree, q: Array) -> Stats:
         covariates, response, known, eta = x
         residual, variance = self.family.residual_and_variance(eta, response)
-        design, weights = self.family.basis_for(covariates).features(covariates), jnp.where(known[None], q, 0)
+        design, weights = self.family.basis_for(covariates).features(covariates), jnp.where(known, q, 0)
         working, pull = (weights * steadied(variance, residual))[:, None] * design, weights * residual
         if len(design) == 1:  # one matrix product serves all components
             return {"count": q.sum(1), "score": pull @ design[0].T, "information": working @ design[0].T}

@@ -84,7 +84,9 @@ class LinearRegression(Regression, Informed):
 
     def kernel(self, params: RegressionParams) -> "ResidualKernel":
         frame = self._frame(params)
-        return ResidualKernel(params.replace(frame=frame), frame.whitening * self._free(params)[1][:, None])
+        return ResidualKernel(
+            params.replace(frame=frame), jnp.where(self._free(params)[1][:, None], frame.whitening, 0)
+        )
 
     def maximize(self, about: RegressionParams, stats: Stats) -> Estimate:
         """Least squares of the anchor's residuals on its whitened covariates."""
@@ -143,13 +145,13 @@ class LinearRegression(Regression, Informed):
         return covariates, mean + params.scale[z] * jax.random.normal(key, mean.shape, mean.dtype)
 
     def impute(self, params: RegressionParams, x: Pair, q: Array) -> Pair:
-        means = params.intercept + x[0] @ params.coefficients.T
+        means = params.intercept[None] + x[0] @ params.coefficients.T
         return x[0], jnp.where(jnp.isnan(x[1]), jnp.sum(q * means, 1), x[1])
 
     def blank(self, x: Pair, weights: Array, k: int, key: Array) -> RegressionParams:
         columns = jnp.column_stack(x)
         mean = column_means(columns, weights, k)
-        variance = column_means(jnp.square(columns - mean[0]), weights, k)
+        variance = column_means(jnp.square(columns - mean[:1]), weights, k)
         log_spread = 0.5 * jnp.log(jnp.where(variance > 0, variance, jnp.where(mean == 0, 1, mean**2)))
         frame = Frame.upright(mean[:, :-1], log_spread[:, :-1])
         return RegressionParams(mean[:, -1], jnp.zeros_like(frame.centre), log_spread[:, -1], frame)
@@ -199,7 +201,7 @@ class ResidualKernel(Kernel):
     whitening: Array
 
     def view(self, x: Pair) -> tuple[Array, Array, Array]:
-        (covariates, response), params = x, self.params
+        covariates, response, params = x[0][None], x[1][None], self.params
         seen, offsets = ~jnp.isnan(response), covariates - params.frame.centre[:, :, None]
         level = level_at(params.intercept, params.coefficients, params.frame.centre)
         residuals = (jnp.where(seen, response, 0) - level[:, None]) - jnp.sum(
@@ -223,13 +225,13 @@ class ResidualKernel(Kernel):
         """The prior acts as one row for the intercept and one for each coefficient."""
         params, locations = self.params, _locations(self.params)
         design = jnp.eye(locations.shape[1], dtype=locations.dtype)
-        offsets = design[1:] - params.frame.centre[:, :, None] * design[0]
+        offsets = design[None, 1:] - params.frame.centre[:, :, None] * design[None, :1]
         constant, strength = (jnp.broadcast_to(part, locations.shape) for part in (design[0], prior.strength))
         return self._moments(constant, offsets, (prior.mean - locations) / params.scale[:, None], strength)
 
     def _moments(self, constant: Array, offsets: Array, residuals: Array, weights: Array) -> Array:
         # A concatenation would not be vectorised.
-        first, *_, last = jnp.eye(len(offsets[0]) + 2, dtype=offsets.dtype)[..., None]
+        first, *_, last = jnp.eye(len(offsets[0]) + 2, dtype=offsets.dtype)[:, None, :, None]
         v = matmul(jnp.pad(self.whitening, [(0, 0), (1, 1), (0, 0)]), offsets)
         v += first * constant[:, None] + last * residuals[:, None]
         return (weights[:, None] * v) @ v.mT
@@ -248,7 +250,9 @@ def _locations(params: RegressionParams) -> Array:
 def _resolution(magnitude: Array, spread: Array) -> Array:
     """The least standard deviation that is not rounding, for each component's numbers of this size and spread."""
     eps = epsilon(spread)
-    return jnp.maximum(4 * eps * magnitude + eps ** (2 / 3) * spread, eps**2 * jnp.max(magnitude + spread, 0))
+    return jnp.maximum(
+        4 * eps * magnitude + eps ** (2 / 3) * spread, eps**2 * jnp.max(magnitude + spread, 0, keepdims=True)
+    )
 
 
 def _check_values(values: Any) -> None:

@@ -98,7 +98,7 @@ class MixturePasses(RowwiseModel, Tilewise):
             stats = anchor.statistics(sums)
             noise = jnp.sum(stats["count"] * kernels[0].noise())
             noise += epsilon(rows.dtype) * (jnp.abs(log_likelihood) + rows.total)
-            return Statistics(rows.total, log_likelihood + fast * rows.base, noise, mixing, stats)
+            return Statistics(rows.total, log_likelihood + (rows.base if fast else 0), noise, mixing, stats)
 
         return self.with_kernels([params] if about is None else [params, about], rows, fold)
 
@@ -236,7 +236,7 @@ class MixturePasses(RowwiseModel, Tilewise):
 
 
 def _weighted_q(tile: Tile) -> Array:
-    return jnp.where(tile.weights > 0, tile.q, 0) * tile.weights
+    return jnp.where(tile.weights[None] > 0, tile.q, 0) * tile.weights[None]
 
 
 def _expect(q: Array, log_prob: Array) -> Array:
