@@ -38,6 +38,12 @@ def zero_inflated_poisson(theta, row):
     return jnp.sum(jnp.where(row == 0, jnp.logaddexp(count, jax.nn.log_sigmoid(theta["logit"])), count))
 
 
+def poisson_regression(theta, row):
+    """Direct L-BFGS gets this. jaxem gets its own `PoissonRegression`."""
+    eta = theta.intercept + theta.coefficients @ row[0]
+    return row[1] * eta - jnp.exp(eta)
+
+
 def problem(log_prob, n, d, k, unit=1.0):
     """Data from overlapping components, and a start near them."""
     rng = np.random.default_rng(0)
@@ -53,6 +59,9 @@ def problem(log_prob, n, d, k, unit=1.0):
         time = np.exp(1.5 * centres[z]) * rng.weibull(2, (n, d))
         x = unit * np.minimum(time, 5), time < 5
         start = {"log_scale": 1.5 * guess + np.log(unit), "log_shape": zeros}
+    elif log_prob is poisson_regression:
+        x = noise[0], rng.poisson(np.exp(2 + 0.3 * np.sum(centres[z] * noise[0], 1)))
+        start = {"intercept": np.full(k, 2), "coefficients": 0.3 * guess}
     else:
         x = rng.poisson(np.exp(2 + centres[z])) * (rng.random((n, d)) > 0.2)
         start = {"log_rate": 2 + guess, "logit": zeros}
@@ -61,7 +70,8 @@ def problem(log_prob, n, d, k, unit=1.0):
 
 def model_of(log_prob, start):
     k = len(jax.tree.leaves(start)[0])
-    model = jaxem.Mixture(jaxem.CustomFamily(log_prob, lambda key, x: jax.tree.map(lambda leaf: leaf[0], start)), k)
+    family = jaxem.CustomFamily(log_prob, lambda key, x: jax.tree.map(lambda leaf: leaf[0], start))
+    model = jaxem.Mixture(jaxem.PoissonRegression() if log_prob is poisson_regression else family, k)
     return model, model.params(weights=np.ones(k), components=start)
 
 
@@ -178,14 +188,16 @@ def partial_steps():
 
 
 if __name__ == "__main__":
-    densities = [logistic, skew_normal, censored_weibull, zero_inflated_poisson]
-    densities = [density for density in densities if density.__name__ in sys.argv[1:]] or densities
+    densities = [logistic, skew_normal, censored_weibull, zero_inflated_poisson, poisson_regression]
+    chosen = [density for density in densities if density.__name__ in sys.argv[1:]]
     header = ["density", "size", "direct L-BFGS, ms", "default, ms", "speed-up", "to convergence, ms", "passes"]
     table(
         "A CustomFamily from one start to within 0.1 nat: 2,000 × 2 with k = 3, and 50,000 × 4 with k = 5",
         [*header, "Gradient(lbfgs) / direct", "first call, s", "direct's first call, s"],
-        (race(density, size) for density in densities for size in SIZES),
+        (race(density, size) for density in chosen or densities for size in SIZES),
     )
+    if chosen:
+        sys.exit()
     table(
         f"In odd units, against {MOST_STEPS} steps of direct L-BFGS",
         ["density", "unit", "passes", "nats ahead"],

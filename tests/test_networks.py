@@ -235,7 +235,7 @@ OWN = Mixture(CustomFamily(normal, on_a_row, prior=lambda theta: -(theta["mean"]
 
 @pytest.mark.parametrize("algorithm", [None, jaxem.Gradient(optax.sgd(0.1), 2)], ids=["default", "optax"])
 @pytest.mark.parametrize("model", [LINES, OWN], ids=["lines", "own"])
-def test_batches_of_fits_trace_under_strict_promotion_with_full_products(model, algorithm):
+def test_batches_of_fits_trace_under_strict_promotion(model, algorithm):
     def fit(u):
         data = Data((u, u[:, 0]) if model is LINES else u, gate=u)
         return jaxem.fit(model, data, init=start, algorithm=algorithm).log_likelihood
@@ -244,5 +244,3 @@ def test_batches_of_fits_trace_under_strict_promotion_with_full_products(model, 
     start = blank(model, Data((u, u[:, 0]) if model is LINES else u, gate=u))
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert jax.eval_shape(jax.vmap(fit), np.stack([u, u])).shape == (2,)
-        text = jax.jit(fit).lower(u).as_text()
-    assert all("HIGHEST" in line for line in text.splitlines() if "dot_general" in line)

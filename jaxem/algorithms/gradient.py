@@ -29,12 +29,14 @@ class _Memory(Node):
         position: Where the optimizer believes itself to be.
         centred: The model with the bases of its regressions, found once; None if it has no components.
         count: Steps so far.
+        trend: (2,) running means of the fall in F over an epoch, and of its size.
     """
 
     opt_state: Tree
     position: Tree
     centred: Any
     count: Array
+    trend: Array
 
 
 class Gradient(Descent, Algorithm):
@@ -66,7 +68,8 @@ class Gradient(Descent, Algorithm):
         centred = model.centred(rows) if isinstance(model, ComponentModel) else None
         position = state.params if centred is None else zeros_like(state.params)
         opt_state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), self.optimizer.init(position))
-        return state.replace(memory=_Memory(opt_state, position, centred, jnp.int32(0)), stalled=jnp.array(False))
+        memory = _Memory(opt_state, position, centred, jnp.int32(0), jnp.zeros(2, state.energy.dtype))
+        return state.replace(memory=memory, stalled=jnp.array(False))
 
     @compiled()
     def step(self, model: Any, state: State, rows: Any) -> State:
@@ -88,11 +91,12 @@ class Gradient(Descent, Algorithm):
         else:
             step, gradient, opt_state = self.descend(land, rows, None, opt_state, finely=True)
         if minibatches:
-            new = state.after(land.full.replace(params=land.arrive(step)), passes=1 + self.steps)
+            new = _with_trend(state, state.after(land.full.replace(params=land.arrive(step)), passes=1 + self.steps))
         else:
             decays = not learns_curvature(opt_state) and jnp.any(self.pull(land.position, opt_state) != 0)
             new = _judged(state, land, rows, step, gradient, decays, passes=2 + self.steps)
-        return new.replace(memory=_Memory(opt_state, _add(land.position, step), memory.centred, memory.count + 1))
+        position, count = _add(land.position, step), memory.count + 1
+        return new.replace(memory=new.memory.replace(opt_state=opt_state, position=position, count=count))
 
     def _step_without_components(self, model: Model, state: State, rows: Any) -> State:
         """Nothing is known of the parameters' units, or of what an M-step would gain (Lange, 1995)."""
@@ -152,6 +156,13 @@ class Gradient(Descent, Algorithm):
 
 def _add(a: Tree, b: Tree) -> Tree:
     return jax.tree.map(jnp.add, a, b)
+
+
+def _with_trend(old: State, new: State) -> State:
+    """The first epochs may throw F above its start. While it falls steadily from there, the run is on no plateau."""
+    fall = jnp.where(jnp.isfinite(old.energy), old.energy - new.energy, 0)
+    trend = 0.75 * old.memory.trend + 0.25 * jnp.stack([fall, jnp.abs(fall)])
+    return new.replace(stalled=(trend[0] > 0.5 * trend[1]) & (fall > new.noise), memory=old.memory.replace(trend=trend))
 
 
 def _judged(state: State, land: Landscape, rows: Any, step: Tree, gradient: Tree, decays: Any, passes: int) -> State:

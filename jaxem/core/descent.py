@@ -75,7 +75,8 @@ def minimize(
 ) -> tuple[Array, Array]:
     """A few steps of L-BFGS (Nocedal, 1980), for which `solve` applies a rough inverse of the Hessian.
 
-    It ends when this part of the first step's promise is `left`. Returns the new x, and whether the objective fell notably.
+    It ends when this part of the first step's promise is `left`.
+    Returns the new x, and whether the objective fell notably.
     """
 
     def advance(state: _Descent) -> _Descent:
