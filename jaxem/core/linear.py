@@ -52,7 +52,12 @@ def predictor(params: LinearParams, x: Array) -> Array:
     # Of each column's range, the value nearest 0: an offset goes, and no cell grows, whatever outliers there are.
     centre = lax.stop_gradient(jnp.nan_to_num(jnp.clip(0, x.min(1), x.max(1))))
     level = level_at(params.intercept, params.coefficients, centre[None])
-    return level[:, None] + matmul(params.coefficients, x - centre[:, None])
+    return level[:, None] + _product(params.coefficients, x - centre[:, None])
+
+
+def _product(a: Array, tile: Array) -> Array:
+    """For few columns `matmul` writes out sums, which XLA would compute anew, four times as slowly, for each use."""
+    return jnp.matmul(a, tile, precision="highest")
 
 
 def level_at(intercept: Array, coefficients: Array, x: Array) -> Array:
@@ -159,7 +164,7 @@ class Basis(Node):
     def features(self, x: Array) -> Array:
         """(b, 1 + p, t) ones and the features of a (p, t) tile, with zeros for those that are not determined."""
         whitening = jnp.where(self.determined[:, :, None], self.unmixing / self.spread[:, :, None], 0)
-        features = matmul(jnp.pad(whitening, [(0, 0), (1, 0), (0, 0)]), x[None] - self.centre[:, :, None])
+        features = _product(jnp.pad(whitening, [(0, 0), (1, 0), (0, 0)]), x[None] - self.centre[:, :, None])
         return jnp.where((jnp.arange(len(x) + 1) == 0)[None, :, None], 1, features)
 
     def maps(self) -> tuple[Array, Array, Array, Array]:

@@ -17,7 +17,7 @@ from jaxem.core.pytree import Tree, epsilon
 from jaxem.families.columnwise import is_count
 from jaxem.families.poisson import draw_counts
 from jaxem.families.regression import Pair, Regression
-from jaxem.families.special import deviance, remainder
+from jaxem.families.special import remainder
 
 
 class GLMKernel(Kernel):
@@ -158,8 +158,10 @@ class PoissonRegression(GLM):
     support = "a count"
 
     def log_density(self, eta: Array, response: Array) -> Array:
-        # Under the clip the density goes on falling, so that a start far off still has a slope to follow.
-        return -deviance(response, _rate(eta)) - remainder(response) + response * jnp.minimum(eta + _REACH, 0)
+        # About the log of the count, so that large counts do not cancel.
+        scale = jnp.where(response > 0, response, 1)
+        excess = jnp.minimum(eta, _REACH) - jnp.log(scale)
+        return response * excess - scale * jnp.expm1(excess) + ((response - scale) - remainder(response))
 
     def residual_and_variance(self, eta: Array, response: Array) -> Pair:
         return response - _rate(eta), _rate(eta)
