@@ -250,7 +250,7 @@ class MixturePasses(RowwiseModel, Tilewise):
 
 
 def _weighted_q(tile: Tile) -> Array:
-    return jnp.where(tile.weights > 0, tile.q, 0) * tile.weights
+    return jnp.where(tile.weights[None] > 0, tile.q, 0) * tile.weights[None]
 
 
 def _expect(q: Array, log_prob: Array) -> Array:
