@@ -36,7 +36,7 @@ def docstrings():
 def entry(module, name):
     """A heading, the signature and the docstring. mkdocstrings cannot see the `__init__` that a pytree class gets."""
     thing = getattr(module, name)
-    parts = [f"### {name} {{#{module.__name__}.{name}}}"]
+    parts = [f"### `{name}`"]
     if inspect.isfunction(inspect.unwrap(thing)) or dataclasses.is_dataclass(thing):
         arguments = [p.replace(annotation=p.empty) for p in inspect.signature(thing).parameters.values()]
         signature = re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(arguments)))
