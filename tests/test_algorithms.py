@@ -14,7 +14,6 @@ from scipy.special import logsumexp, softmax
 
 import jaxem
 from jaxem.algorithms.blocks import deal
-from jaxem.core.secants import Secants
 
 N, HISTORY = 1200, 300
 MODEL = jaxem.Mixture(jaxem.Gaussian("diag"), 3)
