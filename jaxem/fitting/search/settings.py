@@ -14,6 +14,7 @@ CHEAP_WORK = 2**21  # up to here a run takes a few milliseconds
 MOST_RUNS, USUAL_RUNS, FEWEST_RUNS = 30, 10, 3
 MOST_REPAIRS = 40  # and one for each component
 MANY_COMPONENTS = 11  # from here on every start has faults, so repairs and swaps pay better than more starts
+FEW_REPAIRS = 3  # that may fail on end among so many
 RACE_STEPS = 12  # for a run that will be finished later if it wins
 RACE_TOLERANCE = 0.3  # nats, on the rows that such a run sees
 MARGIN = 0.02  # nats by which a run must beat the best; closer ones have found the same maximum
@@ -41,7 +42,8 @@ FEWEST_TRIALS = 12  # splits measured side by side
 SPLIT_ROUNDS, MERGE_ROUNDS = 14, 3
 FIRST_BALLAST, LAST_BALLAST = 4.0, 0.5  # rows of the parent that each half keeps, in units of the rows that it needs
 CHANCE_GAIN = 1.5  # nats for each parameter that a needless component can gain by fitting noise
-MISSED_BY_REPAIRS = 20  # among many components, a cluster that they miss may be worth this many chance gains
+MISSED_BY_REPAIRS = 20  # a cluster that they miss may be worth this many chance gains
+PLAIN_PARAMS = 30  # in a component, up to which its confused rows show what a merge would cost
 SWAP_PATIENCE = 4  # rounds of trials that may fail on end while a component is needless
 MOST_SWAP_ROUNDS = 10  # and one for every four components
 
@@ -117,5 +119,6 @@ def effort(units: int, width: int, k: int, sample: int | None) -> Effort:
     if sample is not None:  # about as much work as the last run on all rows
         runs = min(runs, max(units // (3 * sample), 6))
     starts, patience = (max(runs // 2, 2) if k < MANY_COMPONENTS else 2), runs // 2 + min(k // 2, runs // 2)
+    patience = patience if k < MANY_COMPONENTS else min(patience, FEW_REPAIRS)
     most = starts + min(MOST_REPAIRS + k, runs * max(k, 8) // 3)
     return Effort(sample, starts, patience, most, sample is not None or work > CHEAP_WORK)

@@ -74,13 +74,16 @@ def swap(problem: Problem, sample: Sample, rows: Rows, best: Candidate, plan: Pl
     if problem.units < settings.FEWEST_SWAP_ROWS:
         return best
     chance = settings.CHANCE_GAIN * survey.component_params
-    # A cluster that gains more than this would have shown in the sample. Among many components, repairs miss more.
+    # What a missed cluster may be worth: more than this would have shown in the sample, or to the repairs.
     hidden = chance * problem.units / (problem.sample_size or problem.units)
     on_sample = problem.sample_size is not None and rows is sample.rows
-    if on_sample:  # a fit gains from the sample's noise as much as it would from a hidden cluster
-        chance = hidden
-    if problem.k >= settings.MANY_COMPONENTS and rows is sample.rows:
+    chance = hidden if on_sample else chance  # a fit gains from the sample's noise as it would from a cluster
+    # Among many columns a needless component fits its own rows so well that few of them look confused.
+    suspect = hidden * xp.maximum(survey.component_params / settings.PLAIN_PARAMS, 1)
+    if rows is sample.rows:
         hidden = hidden * settings.MISSED_BY_REPAIRS
+        suspect = xp.maximum(suspect, hidden) if problem.k >= settings.MANY_COMPONENTS else suspect
+    most_patience = settings.SWAP_PATIENCE * (2 if problem.sample_size is None else 1)
     most = settings.MOST_SWAP_ROUNDS + problem.k // 4
 
     def run(params: Tree, number: Any, to_beat: Any = np.inf) -> Candidate:
@@ -96,7 +99,7 @@ def swap(problem: Problem, sample: Sample, rows: Rows, best: Candidate, plan: Pl
         optimism = old.review.optimism * survey.observations * problem.number(on_sample)
         cost = xp.where(old.review.flaws > 0, 0, xp.maximum(-merged.gain[: model.num_components] - optimism, 0))
         cost = xp.where(survey.active & ~xp.isnan(cost), cost, np.inf)
-        patience = xp.where(cost.min() < chance, settings.SWAP_PATIENCE, xp.where(cost.min() < hidden, 2, 0))
+        patience = xp.where(cost.min() < chance, most_patience, xp.where(cost.min() < hidden, most_patience // 2, 0))
 
         def try_splits(state: _Swapping) -> _Swapping:
             ballast = problem.number(survey.min_rows)
@@ -125,7 +128,7 @@ def swap(problem: Problem, sample: Sample, rows: Rows, best: Candidate, plan: Pl
         best = best if rows is sample.rows else run(best.params, zero)
         return repeat(xp, lambda state: state.number < most, one_round, _Swapping(best, zero, zero)).best
 
-    spare = xp.where(survey.active, merge_costs(xp, best.review.overlap)[0], np.inf).min() < hidden
+    spare = xp.where(survey.active, merge_costs(xp, best.review.overlap)[0], np.inf).min() < suspect
     return branch(wanted & survey.valid & (spare | (best.flaw > 0)), swap_all, best)
 
 
