@@ -21,15 +21,16 @@ _EXACT = 1e-5  # of float32's rounding: a column this close to the others is a c
 
 
 def check_designs(model: Any, data: Any, dtype: Any) -> None:
-    """Raise `ValueError` if a fit in this type would lose a column of a regression or a linear gate."""
+    """Raise `ValueError` if a fit in this type would lose a column of a regression or a linear gate.
+
+    `data` are as the user gave them, and their shapes have been checked.
+    """
     if dtype != np.float32:
         return
     data = data if isinstance(data, Data) else Data(data)
     for part, x in [*_parts(getattr(model, "family", None), data.x), *_parts(getattr(model, "gate", None), data.gate)]:
-        covariates = part.covariates(x)
-        if part.fixed or not is_concrete(covariates) or not getattr(covariates, "is_fully_addressable", True):
-            continue
-        if (column := _first_lost(_some_rows(covariates))) is not None:
+        at_hand = is_concrete(x) and all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(x))
+        if at_hand and not part.fixed and (column := _first_lost(_some_rows(part.covariates(x)))) is not None:
             raise ValueError(
                 f"float32 is too coarse for column {column} of the covariates of {type(part).__name__}: rounding hides "
                 "how it differs from a constant and the columns before it. Subtract an offset before taking powers "
@@ -50,10 +51,8 @@ def _parts(owner: Any, x: Any) -> Iterator[tuple[Any, Any]]:
             yield from _parts(member, x[name])
 
 
-def _some_rows(covariates: Any) -> np.ndarray:
+def _some_rows(array: np.ndarray) -> np.ndarray:
     """(m, p) finite rows in float64, spread over the data."""
-    array = np.asarray(jax.device_get(covariates))
-    array = array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1)
     if len(array) > (most := max(_SAMPLE, 4 * array.shape[1])):
         array = array[np.random.default_rng(0).integers(len(array), size=most)]
     array = array.astype(float)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxem.core.chart import Information
@@ -22,9 +23,9 @@ _MOST_ROUNDS = 4  # each resolves features that are about √ε of those before,
 class Linear:
     """A family or a gate with a linear predictor."""
 
-    def covariates(self, x: Tree) -> Any:
-        """The covariates among its observations or inputs."""
-        return x
+    def covariates(self, x: Tree) -> np.ndarray:
+        """(n, p) the covariates among its observations or inputs, as the user gave them."""
+        return np.asarray(x).reshape(len(x), -1)
 
 
 class LinearParams(Params):

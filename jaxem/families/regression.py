@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxem.core.family import Family, Faults, any_in_row, as_matrix
@@ -31,8 +32,8 @@ class Regression(Family, Linear):
         unknown = any_in_row(jnp.isnan, x[0])
         return {"has a covariate that is NaN. Only a response may be missing": unknown, **super().faults(x)}
 
-    def covariates(self, x: Pair) -> Array:
-        return x[0]
+    def covariates(self, x: Pair) -> np.ndarray:
+        return np.asarray(x[0]).reshape(np.asarray(x[1]).size, -1)  # an HMM's have two leading axes
 
     def given(self, x: Pair) -> Array:
         return x[0]
