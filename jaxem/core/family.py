@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.core.kernel import Kernel, Stats
-from jaxem.core.pytree import Node, Tree, float_type, static
+from jaxem.core.pytree import Node, Tree, epsilon, float_type, static
 
 Values = dict[str, Any]
 Faults = dict[str, Array]
@@ -29,6 +29,33 @@ class Estimate(Node):
     params: Tree
     floored: Any = 0
     rough: Any = False
+
+
+class Spread(Node):
+    """(k, d) where the components lie in each measured column, and their standard deviations there.
+
+    Attributes:
+        conditional: The standard deviation that is left once the other columns are known.
+    """
+
+    centre: Array
+    marginal: Array
+    conditional: Array
+
+    @property
+    def spacing(self) -> Array:
+        """Between the floats at the centre, at most."""
+        return epsilon(self.centre) * abs(self.centre)
+
+    @property
+    def is_coarse(self) -> Array:
+        """Where a component spans only a few floats."""
+        return self.conditional <= 3 * self.spacing
+
+    @property
+    def is_tied(self) -> Array:
+        """Where a component is as narrow as the floats allow, whatever the other columns hold."""
+        return self.marginal <= 2.02 * self.spacing
 
 
 class Family(Node, abc.ABC):
@@ -56,6 +83,9 @@ class Family(Node, abc.ABC):
 
     reads_names: ClassVar[bool] = False
     """Whether `read` picks a frame's columns by name. If not, the parameters remember the names."""
+
+    alike: ClassVar[bool] = True
+    """Whether all components have the same form, so that `take` can reorder and copy them."""
 
     def __post_init__(self) -> None:
         if self.fixed is not None:
@@ -126,6 +156,10 @@ class Family(Node, abc.ABC):
         """Rows that have `faults` just if these do, and that may be far fewer."""
         return x
 
+    def for_posterior(self, params: Tree, x: Tree) -> Tree:
+        """A tile with the same posterior over the components, on which rounding does it less harm."""
+        return x
+
     @abc.abstractmethod
     def sample(self, params: Tree, z: Array, key: Array, given: Tree) -> Tree:
         """One observation from each of the components `z`."""
@@ -145,6 +179,20 @@ class Family(Node, abc.ABC):
     def condition(self, params: Tree, x: Tree, columns: tuple[Any, ...]) -> tuple["Family", Tree]:
         """The family and the parameters of the other columns, given one row `x` of these."""
         raise ValueError(f"{type(self).__name__} cannot be conditioned on columns.")
+
+    # The resolution of the data.
+
+    def measured(self, x: Tree) -> Tree:
+        """The parts of the observations that get a density, which their resolution should keep from a spike."""
+        return None
+
+    def with_floor(self, stats: Stats, floor: Tree) -> Stats:
+        """Statistics that carry the least variance of each `measured` column, in a form that adds."""
+        return stats if floor is None else stats | {"floor": floor * stats["count"].sum()}
+
+    def spread(self, params: Tree) -> Tree:
+        """A `Spread` or None for each of the `measured` parts, to tell whether the floats resolve the components."""
+        return None
 
     # Starts.
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxem.core.control import is_concrete
+from jaxem.core.control import in_own_settings, is_concrete
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
 from jaxem.core.rows import Rows
@@ -63,6 +63,7 @@ def _batched(solve: Callable[..., T]) -> Callable[..., T]:
     function = jax.custom_batching.custom_vmap(solve)
 
     @function.def_vmap
+    @in_own_settings  # the rule is traced later, outside the caller's context
     def rule(count: int, batched: list[Any], *args: Any) -> tuple[T, Any]:
         leaves, structure = jax.tree.flatten(args)
         mapped = [leaf if flag else None for leaf, flag in zip(leaves, jax.tree.leaves(batched), strict=True)]
@@ -94,7 +95,7 @@ def _in_batches(solve: Callable[..., T], lane: Callable[[Any], Any], count: int)
         model, rows, *rest = lane(index)
         return run(model, for_many(rows) if count > 16 else rows, *rest)
 
-    model, rows, start = jax.eval_shape(lambda: lane(0)[:3])
+    model, rows, start = lane(0)[:3]  # not their shapes alone: `width` computes with `num_active`
     batches, lanes = split_lanes(model, rows, count, alike=start is not None)
     if lanes == 1:
         return lax.map(lambda index: one(index, _batched(solve)), jnp.arange(count))

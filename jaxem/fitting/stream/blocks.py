@@ -1,7 +1,6 @@
 """Batches of any sizes, regrouped into blocks of one size so that a pass is compiled once."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +10,10 @@ import numpy as np
 from jax import Array
 
 from jaxem.core.control import compiled
-from jaxem.core.data import Data, num_rows
+from jaxem.core.data import Data
 from jaxem.core.entry import first_fault, refuse_too_few
 from jaxem.core.model import Model
+from jaxem.core.padding import aligned_zeros
 from jaxem.core.pytree import Tree, float_type
 from jaxem.core.rows import Rows
 from jaxem.core.tiling import Use
@@ -32,7 +32,7 @@ class Block:
     """
 
     def __init__(self, like: Data, size: int) -> None:
-        self.data = jax.tree.map(lambda leaf: _aligned((size, *leaf.shape[1:]), leaf.dtype), like)
+        self.data = jax.tree.map(lambda leaf: aligned_zeros((size, *leaf.shape[1:]), leaf.dtype), like)
         self.size, self.filled = size, 0
         self.origins: list[tuple[int, int | None, int]] = []
 
@@ -75,9 +75,9 @@ class Stream:
     valid = True
     axis_name = None
 
-    def __init__(self, model: Any, source: Any, start: Tree, block_size: int | None, multiple: int) -> None:
+    def __init__(self, model: Model, source: Any, start: Tree, block_size: int | None, multiple: int) -> None:
         self.model, self.source, self.block_size, self.multiple = model, source, block_size, multiple
-        self.reader = (Reader if model.sequential else _RowReader)(self.model, start)
+        self.reader = Reader(model, start)
         self.size: int | None = None
         self.sums = np.zeros(3)
         self.passes = 0
@@ -172,22 +172,6 @@ class Stream:
         return -(-size // self.multiple) * self.multiple
 
 
-class _RowReader(Reader):
-    """For a model whose rows are not sequences, whether or not it has components."""
-
-    def _sequences(self, data: Data) -> Data:
-        num_rows(data)
-        self._check(jax.tree.map(lambda leaf: leaf.shape[1:], data.replace(weights=None)))
-        return data
-
-
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An empty array that starts on a multiple of 64 bytes, so that a CPU device can use it without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-
-
 def _block_size(batch: Data) -> int:
     """Enough rows that starting a block's work costs little beside doing it."""
     cells, rows = (2**21, 2**18) if jax.default_backend() == "cpu" else (2**25, 2**22)
@@ -196,7 +180,7 @@ def _block_size(batch: Data) -> int:
 
 @compiled("dtype")
 def _prepare(model: Model, data: Data, dtype: Any) -> Rows:
-    return model.prepare(data, dtype, use=Use.STREAM)
+    return model.with_floor(model.prepare(data, dtype, use=Use.STREAM))
 
 
 @compiled("dtype")

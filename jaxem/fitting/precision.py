@@ -1,0 +1,71 @@
+"""Judging float32 against the fit: rounding is harmless unless a component is about as narrow as it."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxem.core.control import array_module, compiled, fetch
+from jaxem.core.data import Data, Reread
+from jaxem.core.family import Spread
+from jaxem.core.model import Model
+from jaxem.core.pytree import Tree
+from jaxem.core.rounding import ADVICE, blurred_column
+from jaxem.fitting.result import Flaw, Result
+from jaxem.steps import predict
+
+
+@compiled()
+def _spread_tree(model: Any, params: Tree) -> Tree:
+    return model.family.spread(params.components)
+
+
+def _is_part(node: Any) -> bool:
+    return node is None or isinstance(node, Spread)
+
+
+def spreads(model: Model, params: Tree) -> list[Spread]:
+    """Those of the fit's components, for the families that have them."""
+    parts = jax.tree.leaves(_spread_tree(model, params), is_leaf=_is_part) if model.num_components else []
+    return [part for part in parts if part is not None]
+
+
+def marked(model: Model, result: Result) -> Result:
+    """The result, with the flaw `ROUNDED` if rounding shaped it. For data that came already rounded."""
+    xp, ruined = array_module(result), False
+    for spread in spreads(model, result.params):
+        k, spacing = len(spread.centre), spread.spacing
+        active, coarse = model.active[:k, None], spread.is_coarse
+        # Beside components that the floats resolve, one that rests on their spacing holds a code such as -999.
+        tied = spread.is_tied & xp.any(active & ~coarse, 0, keepdims=True)
+        # A column whose residual is lost in every component is widened, as a copy would be.
+        lost = result.collapsed[:k, None] & (spread.conditional <= 1100 * spacing) & (spacing > 1e-3 * spread.marginal)
+        ruined |= xp.any(active & ~tied & (coarse | lost))
+    return result.replace(
+        flaw=xp.where(ruined & (result.flaw != Flaw.FAILED.value), np.int32(Flaw.ROUNDED), result.flaw)
+    )
+
+
+def is_suspect(model: Any, result: Result, active: np.ndarray) -> bool:
+    """Whether rounding may have shaped the fit of a plain call."""
+    found = fetch(spreads(model, result.params)) if model.num_components else []
+    coarse = any(spread.is_coarse[active[: model.k]].any() for spread in found)
+    return coarse or (bool(found) and bool(np.asarray(result.collapsed).any()))
+
+
+def refuse_blurred(model: Any, params: Tree, data: Data, reread: Reread) -> None:
+    """Raise `ValueError` if the rows of a component have a spread that rounding has hidden."""
+    with jax.enable_x64(True):
+        exact = reread()
+    parts, structure = jax.tree.flatten(fetch(_spread_tree(model, params)), is_leaf=_is_part)
+    owner = None
+    for spread, cells in zip(parts, structure.flatten_up_to(model.family.measured(exact.x)), strict=True):
+        if spread is None:
+            continue
+        dtype, cells = spread.centre.dtype, np.asarray(cells).reshape(-1, spread.centre.shape[1])
+        was_rounded = np.any((cells.astype(dtype) != cells) & ~np.isnan(cells))
+        for j in np.flatnonzero(spread.is_coarse.any(1) | was_rounded):
+            owner = np.asarray(predict(model, params, data)).reshape(-1) if owner is None else owner
+            present = True if data.weights is None or data.weights.size != len(owner) else np.ravel(data.weights) > 0
+            if (column := blurred_column(cells[(owner == j) & present], dtype)) is not None:
+                raise ValueError(f"{dtype} is too coarse for column {column} of x: it blurs a cluster. {ADVICE}")
