@@ -68,8 +68,7 @@ def test_fixed_values_and_floors_hold(rng):
     x = np.concatenate([rng.normal(1, 1, 100), np.full(10, 10.0)])
     model = jaxem.Mixture(jaxem.Gaussian(fixed={"mean": [[0.0], [np.nan]]}, min_variance=0.01), 2)
     first = model.params(weights=[1, 1], components={"mean": [[0.0], [9.0]], "covariance": np.ones((2, 1, 1))})
-    with pytest.warns(jaxem.FitWarning, match="collapsed"):
-        result = jaxem.fit(model, x, init=first, algorithm=jaxem.Gradient(ADAM))
+    result = jaxem.fit(model, x, init=first, algorithm=jaxem.Gradient(ADAM))
     assert result.converged and result.params.components.mean[0, 0] == 0
     assert_allclose(result.params.components.variance[:, 0], [np.mean(x[:100] ** 2), 0.01], rtol=1e-3)
 

@@ -185,7 +185,13 @@ class LinearRegression(Regression, Informed):
 
     def information(self, about: RegressionParams, stats: Stats) -> Patch:
         """Coordinates in the frame of these statistics: parameters built from values have none of their own."""
-        return Patch(True, self, about.replace(frame=self.maximize(about, stats).params.frame))
+        frame = self.maximize(about, stats).params.frame
+        # Of a combination of other columns only rounding is left, which would pass for a covariate. So it stays whole.
+        whole = jnp.linalg.norm(frame.colouring, axis=-1)
+        lost = jnp.exp(frame.log_spread) <= 2 * _resolution(jnp.abs(frame.centre), whole)
+        slopes = jnp.where(lost[:, :, None] | lost[:, None], 0, frame.slopes)
+        frame = Frame(frame.centre, jnp.where(lost, jnp.log(whole), frame.log_spread), slopes)
+        return Patch(True, self, about.replace(frame=frame))
 
     def standardize(self, about: RegressionParams, change: RegressionParams) -> RegressionParams:
         frame = self._frame(about)
