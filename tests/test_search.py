@@ -1,6 +1,5 @@
 """The search among many components, and selection on large data."""
 
-
 import jax
 import numpy as np
 import pytest

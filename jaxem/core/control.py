@@ -71,7 +71,7 @@ def compiled(*static: str) -> Callable[[F], F]:
 
 def is_concrete(tree: Any) -> bool:
     """Whether the values can be read now, as they cannot inside a transformation."""
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return not any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, jax.tree.leaves(tree))))
 
 
 def runs_now(tree: Any) -> bool:
@@ -110,6 +110,11 @@ def array_module(*trees: Any) -> Any:
 def fetch(tree: T) -> T:
     """The tree in NumPy, if it can be read now."""
     return jax.tree.map(np.asarray, tree) if is_concrete(tree) else tree
+
+
+def on_device(tree: T) -> T:
+    """The inverse of `fetch`."""
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jax.device_put(leaf), tree)
 
 
 def repeat(xp: Any, goes_on: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:

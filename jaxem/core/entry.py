@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.core.control import compiled, runs_now
+from jaxem.core.control import compiled, on_device, runs_now
 from jaxem.core.data import Data, by_name, num_rows
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
@@ -128,7 +128,7 @@ def _call_padded(function: Callable[..., T], use: Use, model: Any, params: Tree,
         result, valid = _call(function, None, use, padded.filled, *arguments)
     except ValueError:
         return None
-    return padded.per_row(result, widened.idle, -1) if use is Use.EACH else widened.narrow(result), valid
+    return on_device(padded.per_row(result, widened.idle, -1)) if use is Use.EACH else widened.narrow(result), valid
 
 
 def has_k(model: Model, params: Tree) -> bool:

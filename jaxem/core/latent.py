@@ -15,6 +15,7 @@ from jaxem.core.data import Data, as_arrays
 from jaxem.core.family import Family, Faults, Values
 from jaxem.core.iterative import checked_update
 from jaxem.core.kernel import Kernel
+from jaxem.core.linear import Weighting, centred
 from jaxem.core.model import Coordinates, Model, Statistics, Update
 from jaxem.core.options import positive_integer
 from jaxem.core.padding import Padded
@@ -297,14 +298,10 @@ class ComponentModel(Model, abc.ABC):
 
     def centred(self, rows: Rows) -> Self:
         """This model with the statistics of its iterative parts taken about the mean of these rows."""
-        if self.family.exact:
+        if self.exact:
             return self
         units = self.units(rows)
-        mean = mean_row(units.x, units.weights, rows.axis_name)
-        reach = jax.tree.map(lambda x, m: jnp.abs(jnp.nan_to_num(x.astype(m.dtype)) - m).max(0), units.x, mean)
-        return self.replace(
-            family=self.family.centred(mean, across(lax.pmax, lax.stop_gradient(reach), rows.axis_name))
-        )
+        return self.replace(family=centred(self.family, units.x, Weighting(units.weights, rows.axis_name)))
 
     def chart(self, about: Tree, rows: Rows) -> Chart:
         """Coordinates around `about`. They cost a pass if the model is not exact."""
@@ -409,15 +406,3 @@ class ComponentModel(Model, abc.ABC):
     def given(self, data: Data) -> Tree:
         """What `sample` must be given to draw the rows that `observe` returned anew."""
         return self.family.given(data.x)
-
-
-def mean_row(x: Tree, weights: Array, axis_name: Any) -> Tree:
-    """The weighted mean over all shards, with NaN read as 0. A second round makes it exact for a constant column."""
-    shares = weights / across(lax.psum, weights.sum(), axis_name)
-
-    def mean(leaf: Array) -> Array:
-        leaf = jnp.nan_to_num(leaf.astype(shares.dtype))
-        rough = across(lax.psum, jnp.tensordot(shares, leaf, 1), axis_name)
-        return rough + across(lax.psum, jnp.tensordot(shares, leaf - rough, 1), axis_name)
-
-    return lax.stop_gradient(jax.tree.map(mean, x))

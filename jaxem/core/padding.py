@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxem.core.control import on_device
 from jaxem.core.data import Data, num_rows
 from jaxem.core.pytree import Params, Tree
 
@@ -46,10 +47,12 @@ def resized(leaf: Any, changes: tuple[int, ...]) -> Any:
     if not on_host:
         return jax.lax.pad(leaf, jnp.zeros((), leaf.dtype), [(0, change, 0) for change in changes])
     leaf, shape = np.asarray(leaf), np.add(leaf.shape, changes)
+    if max(changes) <= 0:
+        return leaf[tuple(map(slice, shape))]
     common = tuple(map(slice, np.minimum(leaf.shape, shape)))
     result = aligned_zeros(tuple(shape), jax.dtypes.canonicalize_dtype(leaf.dtype))
     result[common] = leaf[common]
-    return jax.device_put(result)
+    return result
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -82,7 +85,7 @@ class Widened:
 
         def own(params: Tree) -> Tree:
             taken = self.model.take(jax.tree.map(np.asarray, params), np.arange(self.model.k - self.idle))
-            return jax.device_put(params.replace(mixing=taken.mixing, components=taken.components))
+            return on_device(params.replace(mixing=taken.mixing, components=taken.components))
 
         return map_params(own, tree) if self.idle else tree
 

@@ -31,8 +31,13 @@ def raise_to_floor(scatter: Array, root: Array, ridge: Array) -> tuple[Array, Ar
         excess, count = _positive_part(2 * matmul(root, root.T) - jnp.eye(len(root), dtype=root.dtype))
         return jnp.nan_to_num(matmul(matmul(factor, excess), factor.T)), count
 
+    def solve_if(needed: Array, scatter: Array, *others: Array) -> tuple[Array, Array]:
+        return lax.cond(
+            needed, solve, lambda *_: (jnp.zeros_like(scatter), jnp.zeros_like(scatter, shape=())), scatter, *others
+        )
+
     def raised(_: Any) -> tuple[Array, Array]:
-        excess, count = each_matrix(solve, scatter, root, ridge)
+        excess, count = each_matrix(solve_if, may_bind, scatter, root, ridge)
         return scatter + excess, count.astype(jnp.int32)
 
     # S ⪰ B is certain if S − I and B are together smaller than I.

@@ -67,7 +67,7 @@ def maximize(
 
     resting = jnp.zeros(floor.shape, bool)
     if least is not None and enforce:
-        scatter, resting = _bounded(about, scatter, least, floor)
+        scatter, resting = _bounded(about, scatter, jnp.where(live, least[None], 0), floor)
     lower, pivots = ldl(scatter, floor) if full else (None, scatter)
     pivots, floored = rest_on_floor(pivots, floor, shared, live)
     floored = jnp.broadcast_to(floored | (resting & live), (len(floored), mean.shape[1]))
@@ -82,12 +82,12 @@ def maximize(
 
 
 def _bounded(about: GaussianParams, scatter: Array, least: Array, ridge: Array) -> tuple[Array, Array]:
-    """The whitened scatter, raised to these least variances, and a mark for each direction that rests on them."""
+    """The whitened scatter, raised to these (k, d or 1) least variances, and a mark for each direction that rests on them."""
     if about.slopes is None:
-        least = (least if about.log_scale.shape[1] > 1 else least.min(keepdims=True))[None]
-        least *= jnp.exp(-2 * about.log_scale)
+        least = (least if about.log_scale.shape[1] > 1 else least.min(1, keepdims=True)) * jnp.exp(-2 * about.log_scale)
         return jnp.maximum(scatter, least), (scatter <= least) & (least > 0)
-    scatter, count = raise_to_floor(scatter, about.whitening[: len(scatter)] * jnp.sqrt(least)[None, None], ridge)
+    root = jnp.where(least > 0, jnp.sqrt(jnp.where(least > 0, least, 1)), 0)  # with a finite derivative at 0
+    scatter, count = raise_to_floor(scatter, about.whitening[: len(scatter)] * root[:, None], ridge)
     return scatter, jnp.arange(scatter.shape[-1], dtype=jnp.int32)[None] < count[:, None]
 
 

@@ -224,8 +224,8 @@ class Product(Family):
     def map_parts(self, function: Callable[[Family, Tree, Stats], Any], params: Named, stats: Stats) -> Named:
         return self._each("map_parts", self._same(function), params, stats["members"])
 
-    def centred(self, mean: Named, reach: Named) -> Family:
-        return self.replace(families=self._each("centred", mean, reach))
+    def centred(self, x: Named, weighting: Named) -> Family:
+        return self.replace(families=self._each("centred", x, weighting))
 
     def units(self, params: Named) -> Named:
         return self._each("units", params)

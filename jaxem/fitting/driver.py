@@ -21,7 +21,8 @@ from jaxem.fitting.stopping import Progress, Rule, default_tolerance, measure
 RUNNING = -1
 
 _PAUSE = 0.25  # seconds after which a plain call returns to Python, where Ctrl-C can reach it
-_FIRST_CELLS = 2**24  # how much data the steps before the first pause may read
+_PAUSE_WORK, _LEAST_WORK = 2**34, 2**22  # cells of data times parameters: read in about that time, and in one step
+_SELDOM_PAUSED = 1000  # steps
 
 
 class Plan(Node):
@@ -202,8 +203,14 @@ def drive(model: Model, rows: Any, start: Start, key: Array | None, plan: Plan, 
     arguments = model, rows, start, key, plan, None if to_beat is None else xp.asarray(to_beat, dtype)
     if xp is jnp:
         return _proceed(*arguments, None, None)[1]
-    run = placeholder(_unbegun.eval_shape(model, rows, start.params, key, plan))  # type: ignore[attr-defined]
-    steps = min(max(_FIRST_CELLS // max(sum(leaf.size for leaf in jax.tree.leaves((rows, start))), 1), 2), 64)
+    # A guess at the cost of a step; later ones are timed.
+    size, entries = (sum(leaf.size for leaf in jax.tree.leaves(tree)) for tree in (rows, start.params))
+    steps = _PAUSE_WORK // max(size * entries, _LEAST_WORK)
+    if steps >= _SELDOM_PAUSED:  # handing the state of a run back and forth would cost more than the run
+        outcome = _proceed(*arguments, None, np.int32(steps))[1]
+        if int(outcome.result.status) != RUNNING:
+            return outcome
+    run, steps = placeholder(_unbegun.eval_shape(model, rows, start.params, key, plan)), max(steps, 4)  # type: ignore[attr-defined]
     while True:
         began = time.perf_counter()
         run, outcome = _proceed(*arguments, run, np.int32(steps))
@@ -218,7 +225,7 @@ _unbegun = compiled()(begin)
 @compiled()
 def _proceed(
     model: Any, rows: Any, start: Start, key: Any, plan: Plan, to_beat: Any, paused: Run | None, steps: Any
-) -> tuple[Run, Outcome]:
+) -> tuple[Any, Outcome]:
     """The compiled loop. It goes on with the `paused` run if that is `RUNNING`, and takes at most `steps` steps."""
     resumes = False if paused is None else paused.status == RUNNING
     if start.number is not None and key is not None:
@@ -253,4 +260,4 @@ def _proceed(
         anchor = select(guided, model.constrain(model.before_guide(start.params)), start.params)
         run = begin(model, rows, start.params, key, plan) if paused is None else paused
         run = lax.fori_loop(jnp.where(any_lane(guided), 0, 1), 2, phase, (anchor, run))[1]
-    return run, conclude(model, rows, run)
+    return None if paused is None else run, conclude(model, rows, run)

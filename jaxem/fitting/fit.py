@@ -17,6 +17,7 @@ from jaxem.algorithms.gradient import Gradient
 from jaxem.algorithms.squarem import Squarem
 from jaxem.core.control import array_module, compiled, fetch, is_concrete, runs_now
 from jaxem.core.data import Data, Reread, refuse_destroyed
+from jaxem.core.designs import check_designs
 from jaxem.core.entry import as_key, enter, explain, is_false, over_rows, read
 from jaxem.core.model import Model
 from jaxem.core.names import names_in, with_names
@@ -75,7 +76,7 @@ def fit(
         init: Parameters for one run from there; or a starting method: "kmeans", "kmeans++", "random_rows"
             or "random_partition". None mixes the methods.
         restarts: Run this many starts, each to its end. None searches as the library sees fit.
-        algorithm: `Squarem()` by default.
+        algorithm: `Squarem()` by default, or `QuasiNewton()` if the M-step is not exact.
         tol: In nats per unit weight. None leaves about 0.01 nat in all; 0 runs exactly `max_steps`.
         max_steps: The limit for one run. The default depends on the algorithm.
         stop: What is held against `tol`: "gain", the estimated fall in F still to come; the last change in
@@ -113,7 +114,7 @@ def fit_quietly(
 ) -> Result:
     """`fit` without its warnings."""
     reread = functools.partial(read, model, data, names := names_in(init))
-    data = reread()
+    given, data = data, reread()
     if algorithm is None:  # the length of an extrapolation is not a smooth function of the data
         algorithm = EM() if derivative == "unrolled" else default_algorithm(model)
     plan = make_plan(algorithm, **run_options)
@@ -130,10 +131,12 @@ def fit_quietly(
     options = _Options(method, restarts, unrolled, axis_name)
     refuse_destroyed(data, reread)
     if layout is None and axis_name is None and unrolled is None and runs_now((model, data, start, key, plan)):
-        return with_names(_fit_now(model, data, reread, start, key, plan, options), names)
-    result = _fit(model, data, start, key, plan, options, layout)
-    if is_concrete(result) and int(result.status) == Status.INVALID_DATA:
-        explain(model, data)
+        result = _fit_now(model, data, reread, start, key, plan, options)
+    else:
+        result = _fit(model, data, start, key, plan, options, layout)
+        if is_concrete(result) and int(result.status) == Status.INVALID_DATA:
+            explain(model, data)
+    check_designs(model, given, result.log_likelihood.dtype)
     return with_names(result, names)
 
 
@@ -299,7 +302,7 @@ def solve(problem: Problem, start: Tree, plan: Plan, method: str | None, restart
     model, xp = problem.model, array_module(problem.survey)
     plan = plan.replace(tol=xp.where(plan.tol < 0, problem.survey.tolerance, problem.number(plan.tol)))
     if start is not None:
-        rows = side_by_side(model, problem.rows)
+        rows = side_by_side(model, problem.rows, problem.survey.width)
         outcome = finish(model, rows, drive(model, rows, Start(start), problem.key, plan))
         outcome = outcome.replace(result=outcome.result.replace(runs=Runs.of_one(outcome.result)))
     elif restarts is None and model.num_components:

@@ -16,7 +16,6 @@ from jaxem.core.control import in_own_settings, is_concrete
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
 from jaxem.core.rows import Rows
-from jaxem.core.rowwise import RowwiseModel
 from jaxem.core.shards import join, layout_of, on_shards
 from jaxem.core.tiling import goes_abreast, tile_size
 
@@ -42,11 +41,9 @@ def for_many(rows: Any) -> Any:
     return rows.replace(few=False) if isinstance(rows, Rows) else rows
 
 
-def side_by_side(model: Model, rows: Any) -> Any:
+def side_by_side(model: Model, rows: Any, width: int) -> Any:
     """Rows whose tiles keep several cores busy, where each is too small to be split among them."""
-    if not isinstance(model, RowwiseModel) or not model.exact:
-        return rows
-    return rows.replace(abreast=goes_abreast(model.width(jax.eval_shape(Rows.data, rows))))
+    return rows.replace(abreast=goes_abreast(width)) if model.rowwise and model.exact else rows
 
 
 def in_lanes(solve: Callable[..., T], model: Model, rows: Any, start: Any, *args: Any) -> tuple[T, bool]:

@@ -4,11 +4,10 @@ import enum
 import warnings
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
-from jaxem.core.control import is_concrete
+from jaxem.core.control import is_concrete, on_device
 from jaxem.core.model import Model
 from jaxem.core.padding import Widened
 from jaxem.core.pytree import Node, Params, Tree
@@ -90,7 +89,8 @@ class Result(Node):
     def narrowed(self, widened: Widened) -> "Result":
         """The result of a plain call, in JAX's arrays and without the idle components."""
         k, collapsed = getattr(widened.model, "k", 0), np.asarray(self.collapsed)
-        return jax.device_put(widened.narrow(self.replace(collapsed=np.delete(collapsed, np.s_[k - widened.idle : k]))))
+        own = self.replace(collapsed=np.delete(collapsed, np.s_[k - widened.idle : k])) if widened.idle else self
+        return on_device(widened.narrow(own))
 
     def __repr__(self) -> str:
         if not (

@@ -27,6 +27,7 @@ class Survey(Node):
         min_rows: The rows that a component needs.
         width: Roughly how many numbers a pass holds for each row or time step.
         units: The number of rows or time steps, with any padding.
+        from_few_rows: Components need not be clusters of points, and start best from a few random rows.
     """
 
     valid: Array
@@ -39,6 +40,7 @@ class Survey(Node):
     min_rows: int = static(default=0)
     width: int = static(default=1)
     units: int = static(default=0)
+    from_few_rows: bool = static(default=False)
 
 
 def survey(model: Model, rows: Any, start: Tree) -> tuple[Any, Survey]:
@@ -71,6 +73,7 @@ def survey(model: Model, rows: Any, start: Tree) -> tuple[Any, Survey]:
         min_rows,
         width,
         len(units.weights),
+        model.family.seed_rows(units.x) is not None,
     )
 
 

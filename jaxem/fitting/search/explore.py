@@ -23,21 +23,24 @@ class _Search(Node):
     """A search under way.
 
     Attributes:
-        number: The runs so far.
+        number, repairs: The runs so far, and how many of them were repairs.
         failures: Repairs since the last one that helped.
+        hits: The fresh starts that reached the best fit.
     """
 
     best: Any
     runs: Runs
-    number: Any
-    failures: Any
     sample: Sample
+    number: Any
+    repairs: Any
+    failures: Any
+    hits: Any
 
 
 def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
     """The best fit that the search finds."""
     model, survey, xp = problem.model, problem.survey, problem.xp
-    effort = settings.effort(problem.units, survey.width, problem.k, problem.sample_size)
+    effort = settings.effort(problem.units, survey.width, problem.k, problem.sample_size, survey.from_few_rows)
     if problem.is_wide:
         effort = Effort(effort.sample, 1, 0, 1, race=False)
         if same_structure(plan.algorithm, default_algorithm(model)):
@@ -51,7 +54,7 @@ def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
 
     state = _explore(problem, race, method, effort)
     sample, best = state.sample, state.best
-    rows = sample.rows if effort.sample is None else side_by_side(model, problem.rows)
+    rows = sample.rows if effort.sample is None else side_by_side(model, problem.rows, problem.survey.width)
     if problem.k > 1 and not problem.is_wide:
         wanted = plan.max_steps >= settings.RACE_STEPS
         if effort.sample is not None and problem.k >= settings.MANY_COMPONENTS:
@@ -67,12 +70,21 @@ def _explore(problem: Problem, plan: Plan, method: str | None, effort: Effort) -
     xp, sampled = problem.xp, effort.sample is not None
     count = problem.number(effort.sample) if sampled else problem.survey.observations
 
+    def is_confirmed(state: _Search) -> Any:
+        """Whether the maximum is an easy one. Few random rows seldom start a narrow line, so for those it never is."""
+        return (state.hits >= settings.CONFIRMING_HITS) & (not problem.survey.from_few_rows)
+
+    def is_fresh(state: _Search) -> Any:
+        starts = xp.where(is_confirmed(state), (effort.starts + 1) // 2, effort.starts)
+        return (state.repairs == 0) & (state.number < starts)
+
     def attempt(state: _Search) -> _Search:
-        number, rescoring = state.number, sampled & (state.number == effort.starts)
+        fresh = is_fresh(state)
+        rescoring = sampled & ~fresh & (state.repairs == 0)
         if sampled:
             state = branch(rescoring, lambda state: _resample(problem, state), state)
         sample, old = state.sample, state.best
-        start = _next_start(problem, state, method, effort).replace(guided=xp.asarray(~rescoring))
+        start = _next_start(problem, state, method, fresh).replace(guided=xp.asarray(~rescoring))
 
         margin, to_beat = xp.maximum(settings.MARGIN / count, 2 * problem.survey.tolerance), np.inf
         if old is not None:
@@ -80,21 +92,29 @@ def _explore(problem: Problem, plan: Plan, method: str | None, effort: Effort) -
             margin += (0.5 / count + optimism.max() / 8) if sampled else 0
             # The new run's own optimism is not known yet. It is least if a rare cluster replaces a common one.
             bar = old.score - margin - (optimism.sum() - optimism.max() / 2)
-            to_beat = xp.where(
-                (old.flaw == Flaw.SOUND.value) & plan.algorithm.monotone & plan.algorithm.tight, bar, np.inf
-            )
+            comparable = (old.flaw == Flaw.SOUND.value) & plan.algorithm.monotone & plan.algorithm.tight
+            to_beat = xp.where(comparable, bar, np.inf)
         new = problem.run(sample, sample.rows, start, plan, to_beat)
         best, wins = better(new, old, margin)
-        failures = xp.where(wins | (number < effort.starts), 0, state.failures + 1).astype(np.int32)
-        return _Search(best, _logged(xp, state.runs, number, new.entry), number + 1, failures, sample)
+        hit = fresh & (best.flaw == Flaw.SOUND.value) & ~best.beats(new, 4 * margin)
+        return _Search(
+            best=best,
+            runs=_logged(xp, state.runs, state.number, new.entry),
+            sample=sample,
+            number=state.number + 1,
+            repairs=xp.where(fresh, 0, state.repairs + 1),
+            failures=xp.where(wins | fresh, 0, state.failures + 1),
+            hits=xp.where(wins & ~rescoring, 0, state.hits) + hit.astype(np.int32),
+        )
 
     def goes_on(state: _Search) -> Any:
-        hopeful = (state.number < effort.starts) | (state.failures < effort.patience)
+        patience = xp.where(is_confirmed(state), (effort.patience + 1) // 2, effort.patience)
+        hopeful = is_fresh(state) | (state.failures < patience)
         return (state.number == 0) | (problem.survey.valid & hopeful & (state.number < effort.most))
 
     sample, zero = problem.sample(), xp.zeros((), np.int32)
-    first = _Search(problem.unrun(sample, sample.rows, plan), _no_runs(problem, effort.most), zero, zero, sample)
-    return repeat(xp, goes_on, attempt, first)
+    unrun, runs = problem.unrun(sample, sample.rows, plan), _no_runs(problem, effort.most)
+    return repeat(xp, goes_on, attempt, _Search(unrun, runs, sample, zero, zero, zero, zero))
 
 
 def _resample(problem: Problem, state: _Search) -> _Search:
@@ -102,13 +122,13 @@ def _resample(problem: Problem, state: _Search) -> _Search:
     return state.replace(sample=problem.sample(state.best.params, 1), best=state.best.forgotten())
 
 
-def _next_start(problem: Problem, state: _Search, method: str | None, effort: Effort) -> Start:
+def _next_start(problem: Problem, state: _Search, method: str | None, fresh: Any) -> Start:
     xp, number, best = problem.xp, state.number, state.best
-    fresh, move = number < effort.starts, fresh_move(problem, state.sample, method, number)
+    move = fresh_move(problem, state.sample, method, number)
     if best is None:
         return problem.start(state.sample, number, move)
-    repairs = xp.asarray(settings.REPAIRS, np.int32)
-    repairing = repairs[(number - effort.starts - (effort.sample is not None)) % len(repairs)]
+    repairs = xp.asarray(settings.REPAIRS if problem.units > settings.FEW_UNITS else settings.REPAIRS_OF_FEW, np.int32)
+    repairing = repairs[(state.repairs - int(problem.sample_size is not None)) % len(repairs)]
     vacant = _least_needed(problem, best, state.failures, number) & (settings.Move(*repairing).scatter == 0)
     repair = Repair(best.review.owner, best.review.misfit, xp.where(fresh, problem.survey.active, vacant))
     params = branch(fresh, lambda _: blank(problem.model, state.sample.rows, problem.key, number), best.params)
@@ -157,7 +177,7 @@ def restart(problem: Problem, plan: Plan, method: str | None, count: int) -> Out
             return Candidate(outcome, None, outcome.energy)
     else:
         sample = problem.sample()
-        rows = sample.rows if problem.sample_size is None else side_by_side(model, problem.rows)
+        rows = sample.rows if problem.sample_size is None else side_by_side(model, problem.rows, problem.survey.width)
 
         def run_one(number: Any) -> Candidate:
             start = problem.start(sample, number, fresh_move(problem, sample, method, number))

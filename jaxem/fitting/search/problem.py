@@ -72,6 +72,7 @@ class Problem:
     rows: Any
     survey: Survey
     key: Any
+    seed: Any
     k: int
     units: int
 
@@ -81,17 +82,14 @@ class Problem:
         k = model.num_components
         if k and isinstance(survey.active, np.ndarray):
             k -= model.k - int(survey.active.sum())
-        return cls(model, rows, survey, key, k, survey.units if shape is None else math.prod(shape))
+        words = () if key is None else fetch(jax.random.key_data(key))
+        seed = functools.reduce(scramble, words, np.zeros(1, np.uint32))
+        return cls(model, rows, survey, key, seed, k, survey.units if shape is None else math.prod(shape))
 
     @functools.cached_property
     def xp(self) -> Any:
         """NumPy in a plain call, where small decisions then compile nothing."""
         return array_module(self.rows.total)
-
-    @property
-    def seed(self) -> Any:
-        words = fetch(jax.random.key_data(self.key))
-        return functools.reduce(scramble, words, self.xp.zeros(1, np.uint32))
 
     @functools.cached_property
     def sample_size(self) -> int | None:

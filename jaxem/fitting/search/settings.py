@@ -12,9 +12,11 @@ MOST_LOGITS = 2**25  # components times sampled units, which bounds the memory
 # Effort, for a pass that holds `work` numbers.
 CHEAP_WORK = 2**21  # up to here a run takes a few milliseconds
 MOST_RUNS, USUAL_RUNS, FEWEST_RUNS = 30, 10, 3
-MOST_REPAIRS = 40  # and one for each component
+MOST_REPAIRS = 70  # and one for each component
 MANY_COMPONENTS = 11  # from here on every start has faults, so repairs and swaps pay better than more starts
 FEW_REPAIRS = 3  # that may fail on end among so many
+CONFIRMING_HITS = 3  # starts that must agree for the search to halve its effort
+FEW_UNITS = 500
 RACE_STEPS = 12  # for a run that will be finished later if it wins
 RACE_TOLERANCE = 0.3  # nats, on the rows that such a run sees
 MARGIN = 0.02  # nats by which a run must beat the best; closer ones have found the same maximum
@@ -78,9 +80,12 @@ STARTS = (
 """In turn."""
 STARTS_FROM_FEW_ROWS = (Move(0, 1, 5), Move(), Move(), Move(scatter=100), Move(), Move(1, 1), Move(), Move())
 """For components that need not be clusters of points, such as regression lines."""
-REPAIRS = (
-    Move(0, 1, 2), Move(peel=1), Move(1, 1, 2), Move(0), Move(0, 1), Move(peel=1), Move(1), Move(scatter=30),
+REPAIRS = (Move(0, 1, 2), Move(peel=1), Move(1, 1, 2), Move(0, 1), Move(peel=1), Move(1, 1), Move(0))
+REPAIRS_OF_FEW = (
+    Move(0, 1, 2), Move(scatter=10), Move(peel=1), Move(scatter=7), Move(1, 1, 2), Move(scatter=25), Move(0),
+    Move(scatter=10), Move(1), Move(scatter=12),
 )  # fmt: skip
+"""On up to `FEW_UNITS` rows, a better maximum may differ by only a few of them. Scattering some finds it."""
 
 
 class Effort(NamedTuple):
@@ -108,7 +113,7 @@ def sample_size(units: int, k: int, min_rows: int, sharded: bool) -> int | None:
     return size if sharded or (units > 2 * size and (units > ALL_UNITS or units * k > MOST_LOGITS)) else None
 
 
-def effort(units: int, width: int, k: int, sample: int | None) -> Effort:
+def effort(units: int, width: int, k: int, sample: int | None, from_few_rows: bool) -> Effort:
     """The effort for this many units, when a pass holds `width` numbers for each."""
     work = (sample or units) * width
     if k == 1:
@@ -118,7 +123,8 @@ def effort(units: int, width: int, k: int, sample: int | None) -> Effort:
         runs = max(round(USUAL_RUNS * math.sqrt(CHEAP_WORK / work)), FEWEST_RUNS)
     if sample is not None:  # about as much work as the last run on all rows
         runs = min(runs, max(units // (3 * sample), 6))
-    starts, patience = (max(runs // 2, 2) if k < MANY_COMPONENTS else 2), runs // 2 + min(k // 2, runs // 2)
+    starts, patience = (max(runs // 2, 2) if k < MANY_COMPONENTS else 2), 3 * runs // 4 + min(k // 2, runs // 2)
+    starts *= 3 if from_few_rows and work <= CHEAP_WORK else 1
     patience = patience if k < MANY_COMPONENTS else min(patience, FEW_REPAIRS)
     most = starts + min(MOST_REPAIRS + k, runs * max(k, 8) // 3)
     return Effort(sample, starts, patience, most, sample is not None or work > CHEAP_WORK)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from jaxem.core.chart import Chart, Patch
 from jaxem.core.data import Data, as_arrays
 from jaxem.core.family import Estimate, Faults, Values, as_floats, check_names
 from jaxem.core.latent import ComponentModel, Guide, Terms, Units
-from jaxem.core.linear import Weighting, centred
 from jaxem.core.model import Statistics, Update
 from jaxem.core.names import NamedParams
 from jaxem.core.options import positive_integer
@@ -195,12 +194,6 @@ class HMM(ComponentModel):
             floored=jnp.broadcast_to(estimate.floored, count.shape).astype(jnp.int32),
             rough=jnp.asarray(estimate.rough),
         )
-
-    def centred(self, rows: Any) -> Self:
-        if self.exact:
-            return self
-        units = self.units(rows)
-        return self.replace(family=centred(self.family, units.x, Weighting(units.weights, rows.axis_name)))
 
     def chart_from(self, about: HMMParams, stats: Statistics) -> Chart:
         if self._holds("components"):
