@@ -14,6 +14,7 @@ SUITES = [
     "custom",
     "topics",
     "search",
+    "real",
     "algorithms",
     "workflow",
     "derivatives",

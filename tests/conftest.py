@@ -1,3 +1,4 @@
+import contextlib
 import importlib.metadata
 import os
 from pathlib import Path
@@ -60,3 +61,24 @@ def blobs(rng):
 def overlapping(rng):
     """(600, 2): two clusters so close that plain EM is slow."""
     return np.vstack([rng.normal([0, 0], [1.0, 1.5], (400, 2)), rng.normal([2, 2], [1.3, 0.9], (200, 2))])
+
+
+@contextlib.contextmanager
+def _compilations():
+    """The names of the programs that are lowered meanwhile, whether or not a cache on disk then has them."""
+    names = []
+
+    def listen(event, seconds, fun_name=None, **_):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def compilations():
+    return _compilations

@@ -42,7 +42,7 @@ def assert_same_fit(result, expected):
 def test_a_search_moves_only_its_sample_and_statistics(key):
     x = shard(X)
     compiled = jax.jit(lambda x: jaxem.fit(MODEL, x, key=key)).lower(x).compile()
-    assert 0 < max(exchanged(compiled)) <= len(X) // 16 * 3 + 100
+    assert 0 < max(exchanged(compiled)) <= jaxem.fitting.search.settings.SAMPLE * 3 + 100
     assert_same_fit(compiled(x), jaxem.fit(MODEL, X, init=START))
 
 

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jaxem.algorithms.secants import Secants
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
 from scipy.special import logsumexp, softmax
 
 import jaxem
 from jaxem.algorithms.blocks import deal
+from jaxem.core.secants import Secants
 
 N, HISTORY = 1200, 300
 MODEL = jaxem.Mixture(jaxem.Gaussian("diag"), 3)

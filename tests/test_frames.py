@@ -146,7 +146,6 @@ def test_weights_may_be_a_series(frame_of, animals):
             lambda frame: frame.assign(length=frame.length.where(frame.index != 7)),
             "Row 7 has a null in column 'length'",
         ),
-        (lambda frame: frame.assign(length=frame.length + 1.8e9), "too coarse .* 'length'"),
         (lambda frame: np.ones((300, 4)), "an array with the columns"),
     ],
 )
@@ -154,6 +153,12 @@ def test_a_bad_frame_is_an_error_that_names_the_cause(change, message, animals):
     frame, model, result = animals
     with pytest.raises(ValueError, match=message):
         jaxem.log_prob(model, result.params, change(frame))
+
+
+def test_a_column_that_float32_destroys_is_named(animals, key):
+    frame, model, _ = animals
+    with pytest.raises(ValueError, match=r"too coarse .*'length'"):
+        jaxem.fit(model, frame.assign(length=frame.length + 1.8e9), key=key)
 
 
 @either_library

@@ -88,6 +88,14 @@ def test_bad_data_name_their_cause(data, message):
         jaxem.fit(MODEL, data, key=KEY, restarts=1)
 
 
+def test_the_steps_judge_rounding_against_the_parameters():
+    stamps = X + 1.8e9
+    with pytest.raises(ValueError, match="too coarse"):
+        jaxem.log_prob(MODEL, params(mean=np.full((2, 2), 1.8e9)), stamps)
+    wide = params(covariance=1e18 * np.eye(2))
+    assert_allclose(jaxem.log_prob(MODEL, wide, stamps), norm(0, 1e9).logpdf(stamps).sum(1), 1e-6)
+
+
 def test_rounding_that_loses_nothing_is_allowed(rng):
     jittered = np.column_stack([rng.dirichlet(np.ones(20), 5000).sum(1), rng.normal(1e4, 1, 5000)])
     assert np.isfinite(jaxem.log_prob(MODEL, params(), jittered)).all()

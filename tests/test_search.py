@@ -42,3 +42,27 @@ def test_a_small_search_runs_on_constants_inside_jit(blobs, key):
     model = jaxem.Mixture(jaxem.Gaussian(), 3)
     inside = jax.jit(lambda: jaxem.fit(model, blobs, key=key).log_likelihood)()
     assert inside == pytest.approx(600 * GaussianMixture(3, random_state=0).fit(blobs).score(blobs), abs=0.05)
+
+
+def test_a_rare_cluster_in_the_skirts_of_a_common_one_is_found_in_large_data(key):
+    """A sample of the rows holds too few of it to show."""
+    model, sizes = jaxem.Mixture(jaxem.Gaussian(), 3), [70_000, 49_700, 300]
+    centres = np.array([[0, 0, 0, 0], [6, 0, 0, 0], [0, 3.5, 0, 0]])
+    for seed in range(3):
+        x = np.repeat(centres, sizes, 0) + np.random.default_rng(seed).normal(size=(sum(sizes), 4))
+        truth = GaussianMixture(3, means_init=centres, weights_init=np.divide(sizes, len(x)), init_params="random")
+        truth.set_params(precisions_init=[np.eye(4)] * 3, tol=1e-6).fit(x)
+        assert jaxem.fit(model, x, key=key).log_likelihood > len(x) * truth.score(x) - 1
+
+
+def test_a_small_tight_cluster_among_many_columns_is_sound(rng, key):
+    x = np.vstack([rng.normal(size=(1500, 20)), 0.7 * rng.normal(size=(80, 20)) + 1.2])
+    result = jaxem.fit(jaxem.Mixture(jaxem.Gaussian(), 2), x, key=key)
+    assert result.flaw == jaxem.Flaw.SOUND and 1580 * result.params.weights.min() == pytest.approx(80, abs=3)
+
+
+def test_a_rare_regime_in_a_long_series(rng, key):
+    z = np.arange(60_000) // 500 % 2
+    z[2100:2300] = z[40_100:40_300] = 2
+    result = jaxem.fit(jaxem.HMM(jaxem.Gaussian(), 3), rng.normal(0, np.array([2.0, 3.0, 5.0])[z]), key=key)
+    np.testing.assert_allclose(np.sort(result.params.components.variance[:, 0] ** 0.5), [2, 3, 5], rtol=0.1)

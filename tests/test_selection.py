@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxem
-from jaxem.analysis import candidates
 
 
 def mixtures(sizes, covariance="full"):
@@ -25,14 +24,14 @@ def test_the_criteria_follow_their_formulas(faithful, rng):
     assert_allclose(jaxem.icl(model, params, data), penalty - 2 * weights @ np.log(joint.max(0)), rtol=1e-6)
 
 
-def test_one_compilation_serves_every_k(faithful, key, monkeypatch, capsys):
-    traced, score = [], candidates.complete_score
-    monkeypatch.setattr(
-        candidates, "complete_score", lambda model, *rest: traced.append(model.k) or score(model, *rest)
-    )
+def test_one_compilation_serves_every_k(faithful, key, capsys, compilations):
+    jaxem.select(mixtures([2]), faithful, key=key)
     models = mixtures([3, 1, 300, 2, 4])
+    with compilations() as names:
+        jaxem.select(models[::3], faithful, key=key)
+    assert names == []
     chosen = jaxem.select(models, faithful, key=key, progress=True)
-    assert traced == [4] and "5/5" in capsys.readouterr().err
+    assert "5/5" in capsys.readouterr().err
     assert chosen.model is models[3] and chosen.result is chosen.results[3]
     assert_allclose(chosen.result.log_likelihood, -1130.264, atol=0.01)  # as mclust finds
     single = stats.multivariate_normal(faithful.mean(0), np.cov(faithful.T, ddof=0)).logpdf(faithful).sum()
@@ -47,7 +46,7 @@ def test_one_compilation_serves_every_k(faithful, key, monkeypatch, capsys):
     assert "-1130.26" in repr(chosen).splitlines()[2] and chosen._repr_html_().count("<tr>") == 6
 
     by_aic = jaxem.select(models, faithful, key=key, criterion="AIC")
-    assert traced == [4] and by_aic.index == np.nanargmin([row["aic"] for row in by_aic.table]) != chosen.index
+    assert by_aic.index == np.nanargmin([row["aic"] for row in by_aic.table]) != chosen.index
 
 
 def test_a_spike_ranks_behind_however_likely(key, rng):

@@ -21,7 +21,7 @@ def deal(model: Model, rows: Rows, count: int, turn: Array | int = 0) -> Rows:
     index = count * jnp.arange(size) + (jnp.arange(count)[:, None] + first) % count
     blocks = jax.tree.map(lambda leaf: leaf[jnp.minimum(index, rows.size - 1)], rows.data())
     blocks = blocks.replace(weights=jnp.where(index < rows.size, blocks.weights, 0))
-    return jax.vmap(lambda block: model.prepare(block, rows.dtype, rows.axis_name))(blocks).part_of(rows)
+    return jax.vmap(lambda block: model.prepare(block, rows.dtype, rows.axis_name).part_of(rows))(blocks)
 
 
 def require_statistics(algorithm: Any, model: Model) -> None:

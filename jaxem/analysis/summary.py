@@ -99,4 +99,5 @@ def _describe(model: ComponentModel, params: Tree, rows: Rows) -> tuple[Values, 
     entropy = rows.total * model.terms(params, rows.given(q)).entropy
     sizes = _total(jax.nn.one_hot(jnp.ravel(model.predict(params, rows)), k, dtype=weights.dtype), weights)
     scores, counted = score(model, params, rows), are_frequencies(rows.tiles.weights)
+    scores = scores.replace(log_likelihood=model.log_likelihood(params, rows))
     return model.values(params), scores, counted, entropy, mean_posterior(model, q, weights), sizes

@@ -131,9 +131,9 @@ def refuse_destroyed(data: Data, reread: Reread) -> None:
     with jax.enable_x64(True):
         exact = reread()
     for name in ("x", "gate"):
-        for leaf in jax.tree.leaves(vars(exact)[name]):
+        for path, leaf in jax.tree.leaves_with_path(vars(exact)[name]):
             if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fiu" and leaf.ndim:
-                refuse_merged(leaf.astype(float), name)
+                refuse_merged(leaf.astype(float), name + jax.tree_util.keystr(path))
 
 
 def pad(datasets: Sequence[Any]) -> Data:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxem.core.control import is_concrete
-from jaxem.core.data import Data
+from jaxem.core.data import Reread
 from jaxem.core.linear import Linear
 
 _SAMPLE = 4096  # rows, or four for each column
@@ -20,14 +20,15 @@ _HARMLESS = 1e-5  # of a column's spread: rounding that hides no more than this 
 _EXACT = 1e-5  # of float32's rounding: a column this close to the others is a combination of them in float64 too
 
 
-def check_designs(model: Any, data: Any, dtype: Any) -> None:
+def check_designs(model: Any, reread: Reread, dtype: Any) -> None:
     """Raise `ValueError` if a fit in this type would lose a column of a regression or a linear gate.
 
-    `data` are as the user gave them, and their shapes have been checked.
+    The shapes of the data have been checked.
     """
-    if dtype != np.float32:
+    if dtype != np.float32 or not any(map(_is_linear, jax.tree.leaves(model, _is_linear))):
         return
-    data = data if isinstance(data, Data) else Data(data)
+    with jax.enable_x64(True):
+        data = reread()
     for part, x in [*_parts(getattr(model, "family", None), data.x), *_parts(getattr(model, "gate", None), data.gate)]:
         at_hand = is_concrete(x) and all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(x))
         if at_hand and not part.fixed and (column := _first_lost(_some_rows(part.covariates(x)))) is not None:
@@ -36,6 +37,10 @@ def check_designs(model: Any, data: Any, dtype: Any) -> None:
                 "how it differs from a constant and the columns before it. Subtract an offset before taking powers "
                 "or products, drop the column, or enable x64: jax.config.update('jax_enable_x64', True)."
             )
+
+
+def _is_linear(node: Any) -> bool:
+    return isinstance(node, Linear)
 
 
 def _parts(owner: Any, x: Any) -> Iterator[tuple[Any, Any]]:

@@ -1,5 +1,6 @@
 """The way from a user's arguments into compiled code, and from bad values to an error."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -9,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.core.control import compiled, on_device, runs_now
-from jaxem.core.data import Data, by_name, num_rows
+from jaxem.core.control import compiled, fetch, is_concrete, on_device, runs_now
+from jaxem.core.data import Data, by_name, num_rows, refuse_destroyed
+from jaxem.core.family import spreads
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
 from jaxem.core.names import Names, names_in, with_names
@@ -106,7 +108,8 @@ def call(
             f"The order is (model, params, data), but the second is a {type(params).__name__}. "
             "Parameters are result.params, or what jaxem.init or model.params(**values) returns."
         )
-    data = read(model, data, names := names_in(params))
+    reread = functools.partial(read, model, data, names := names_in(params))
+    data = reread()
     layout = layout_of(data)
     if layout is not None and not local:
         layout = layout._replace(axes=())
@@ -116,6 +119,11 @@ def call(
     result, valid = attempt or _call(function, layout, use, None, model, params, data, *args)
     if is_false(valid):
         explain(model, data)
+    try:
+        refuse_destroyed(data, reread)
+    except ValueError:  # harmless for components that are far wider than the rounding
+        if params is None or (is_concrete(params) and any(s.is_coarse.any() for s in fetch(spreads(model, params)))):
+            raise
     return with_names(result, names)
 
 

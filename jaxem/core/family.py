@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxem.core.control import compiled
 from jaxem.core.kernel import Kernel, Stats
 from jaxem.core.pytree import Node, Tree, epsilon, float_type, static
 
@@ -56,6 +57,22 @@ class Spread(Node):
     def is_tied(self) -> Array:
         """Where a component is as narrow as the floats allow, whatever the other columns hold."""
         return self.marginal <= 2.02 * self.spacing
+
+
+@compiled()
+def spread_tree(model: Any, params: Tree) -> Tree:
+    """`Family.spread` for a model's components."""
+    return model.family.spread(params.components)
+
+
+def is_spread(node: Any) -> bool:
+    return node is None or isinstance(node, Spread)
+
+
+def spreads(model: Any, params: Tree) -> list[Spread]:
+    """Those of a model's components, for the families that have them."""
+    parts = jax.tree.leaves(spread_tree(model, params), is_leaf=is_spread) if model.num_components else []
+    return [part for part in parts if part is not None]
 
 
 class Family(Node, abc.ABC):

@@ -22,6 +22,7 @@ from jaxem.core.padding import Padded
 from jaxem.core.pytree import Node, Tree, same_structure, static, subtract
 from jaxem.core.resolution import FEWEST_OBSERVATIONS, grid_floor
 from jaxem.core.rows import Rows, across
+from jaxem.core.shards import lanes_apart
 from jaxem.core.tiling import Tile, Use
 
 T = TypeVar("T")
@@ -183,11 +184,14 @@ class ComponentModel(Model, abc.ABC):
         return tile.x
 
     def with_floor(self, rows: Rows) -> Rows:
+        return rows.replace(floor=lanes_apart(ComponentModel._floors)(*lax.stop_gradient((self, rows))))
+
+    def _floors(self, rows: Rows) -> Tree:
         def floor(cells: Callable[[Tile], Array]) -> Array:
             found = grid_floor(lambda index: cells(rows.tile(index)), rows.live_tiles, rows.axis_name)
             return jnp.where(rows.observations >= FEWEST_OBSERVATIONS, found, 0)
 
-        return rows.replace(floor=self._each_measured(floor, rows))
+        return self._each_measured(floor, rows)
 
     def variances(self, rows: Rows) -> Tree:
         """Those of the measured columns over all units, nested as `rows.floor`."""

@@ -49,5 +49,6 @@ def blurred_column(exact: np.ndarray, dtype: np.dtype) -> int | None:
     columns = np.flatnonzero(exact.std(0) < 2e4 * np.finfo(dtype).eps ** -0.2 * error)
     scaled = (exact[:, columns] - exact[:1, columns]) / error[columns]
     variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(scaled.T))) if len(columns) else (np.zeros(0), None)
-    lost = np.flatnonzero((variances > 1e-3) & (variances < 300))
+    # What is left of a true tie or copy is the rounding of float64, in the values or in the decomposition.
+    lost = np.flatnonzero((variances > 1e-12 + 1e-14 * variances.sum()) & (variances < 300))
     return int(columns[np.abs(axes[:, lost[0]]).argmax()]) if axes is not None and len(lost) else None

@@ -9,6 +9,7 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxem.core.control import in_own_settings
 from jaxem.core.pytree import Tree
 
 T = TypeVar("T")
@@ -80,6 +81,44 @@ def on_shards(function: Callable[..., T], layout: Layout | None, split: Tree, sh
         specs = (P(layout.axes), P())
         results = jax.shard_map(local, in_specs=specs, out_specs=specs, check_vma=check)(split, shared)
     return jax.tree.unflatten(structures[0], join(*results))
+
+
+def lanes_apart(
+    function: Callable[..., T], run: Callable[[Callable[[Any], Any], int], T] | None = None
+) -> Callable[..., T]:
+    """`function(model, rows, ...)`, such that under `vmap` each device runs its own lanes and waits for no other.
+
+    `run(lane, count)` does a device's work, where `lane(index)` gives one lane's arguments. By default all go at once.
+    """
+    wrapped = jax.custom_batching.custom_vmap(function)
+
+    @wrapped.def_vmap
+    @in_own_settings  # the rule is traced later, outside the caller's context
+    def rule(count: int, batched: list[Any], *args: Any) -> tuple[T, Any]:
+        leaves, structure = jax.tree.flatten(args)
+        mapped = [leaf if flag else None for leaf, flag in zip(leaves, jax.tree.leaves(batched), strict=True)]
+        shared = [None if flag else leaf for leaf, flag in zip(leaves, jax.tree.leaves(batched), strict=True)]
+
+        def local(mapped: list[Any], shared: list[Any], _: Any) -> T:
+            def whole(own: list[Any]) -> Any:
+                return jax.tree.unflatten(structure, join(own, shared))
+
+            if run is None:
+                return jax.vmap(lambda own: function(*whole(own)))(mapped)
+            return run(
+                lambda index: whole(jax.tree.map(lambda leaf: leaf[index], mapped)), len(jax.tree.leaves(mapped)[0])
+            )
+
+        layout, unsplit = layout_of(mapped), getattr(args[1], "axis_name", None) is None
+        if layout is not None and layout.mesh.explicit_axes and not unsplit:
+            raise ValueError(
+                "Both the mapped axis and the rows are sharded on an explicit mesh. Use automatic axes, or call "
+                "vmap inside a shard_map with check_vma=False and give fit the rows' axis_name."
+            )
+        results = on_shards(local, layout if unsplit else None, mapped, shared, check=False)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return wrapped
 
 
 def gathered(tree: T, layout: Layout | None) -> T:

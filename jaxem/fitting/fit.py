@@ -114,7 +114,7 @@ def fit_quietly(
 ) -> Result:
     """`fit` without its warnings."""
     reread = functools.partial(read, model, data, names := names_in(init))
-    given, data = data, reread()
+    data = reread()
     if algorithm is None:  # the length of an extrapolation is not a smooth function of the data
         algorithm = EM() if derivative == "unrolled" else default_algorithm(model)
     plan = make_plan(algorithm, **run_options)
@@ -136,7 +136,7 @@ def fit_quietly(
         result = _fit(model, data, start, key, plan, options, layout)
         if is_concrete(result) and int(result.status) == Status.INVALID_DATA:
             explain(model, data)
-    check_designs(model, given, result.log_likelihood.dtype)
+    check_designs(model, reread, result.log_likelihood.dtype)
     return with_names(result, names)
 
 
@@ -274,7 +274,7 @@ def _fit(
         problem = Problem.of(model, rows, found, key)
         if start is None:
             require_enough(model, problem)
-        return precision.marked(model, _differentiable(problem, start, plan, options))
+        return _differentiable(problem, start, plan, options)
 
     return over_rows(local, layout, model, data, start, key, plan)
 
@@ -284,7 +284,7 @@ def _differentiable(problem: Problem, start: Tree, plan: Plan, options: _Options
 
     def best(restarts: int | None) -> tuple[Result, bool]:
         def one(model: Model, rows: Any, start: Tree, found: Survey, key: Any, plan: Plan) -> Result:
-            return solve(Problem.of(model, rows, found, key), start, plan, method, restarts)
+            return precision.marked(model, solve(Problem.of(model, rows, found, key), start, plan, method, restarts))
 
         return in_lanes(one, model, rows, start, problem.survey, key, plan)
 
@@ -292,9 +292,9 @@ def _differentiable(problem: Problem, start: Tree, plan: Plan, options: _Options
         result, closures = best(restarts)
         return with_implicit_derivative(model, rows, start, plan.algorithm, result, closures)
     if start is not None:
-        return unroll(model, rows, start, key, plan, unrolled)
+        return precision.marked(model, unroll(model, rows, start, key, plan, unrolled))
     found = None if restarts == 1 else best(restarts or _PLAIN_RESTARTS)[0]
-    return unroll_start(problem, plan, unrolled, method, found)
+    return precision.marked(model, unroll_start(problem, plan, unrolled, method, found))
 
 
 def solve(problem: Problem, start: Tree, plan: Plan, method: str | None, restarts: int | None) -> Result:

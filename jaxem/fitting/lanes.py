@@ -4,6 +4,7 @@ A batched loop holds every lane's tile at once and runs each lane until the slow
 fit goes in batches that are just wide enough to keep the device busy.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxem.core.control import in_own_settings, is_concrete
+from jaxem.core.control import is_concrete
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
 from jaxem.core.rows import Rows
-from jaxem.core.shards import join, layout_of, on_shards
+from jaxem.core.shards import lanes_apart
 from jaxem.core.tiling import goes_abreast, tile_size
 
 T = TypeVar("T")
@@ -57,32 +58,7 @@ def in_lanes(solve: Callable[..., T], model: Model, rows: Any, start: Any, *args
 
 
 def _batched(solve: Callable[..., T]) -> Callable[..., T]:
-    function = jax.custom_batching.custom_vmap(solve)
-
-    @function.def_vmap
-    @in_own_settings  # the rule is traced later, outside the caller's context
-    def rule(count: int, batched: list[Any], *args: Any) -> tuple[T, Any]:
-        leaves, structure = jax.tree.flatten(args)
-        mapped = [leaf if flag else None for leaf, flag in zip(leaves, jax.tree.leaves(batched), strict=True)]
-        shared = [None if flag else leaf for leaf, flag in zip(leaves, jax.tree.leaves(batched), strict=True)]
-
-        def local(mapped: list[Any], shared: list[Any], _: Any) -> T:
-            def lane(index: Any) -> Any:
-                return jax.tree.unflatten(structure, join(jax.tree.map(lambda leaf: leaf[index], mapped), shared))
-
-            return _in_batches(solve, lane, len(jax.tree.leaves(mapped)[0]))
-
-        # If the lanes are sharded, each device runs its own and waits for no other.
-        layout, whole = layout_of(mapped), getattr(args[1], "axis_name", None) is None
-        if layout is not None and layout.mesh.explicit_axes and not whole:
-            raise ValueError(
-                "Both the mapped axis and the rows are sharded on an explicit mesh. Use automatic axes, or call "
-                "vmap inside a shard_map with check_vma=False and give fit the rows' axis_name."
-            )
-        results = on_shards(local, layout if whole else None, mapped, shared, check=False)
-        return results, jax.tree.map(lambda _: True, results)
-
-    return function
+    return lanes_apart(solve, functools.partial(_in_batches, solve))
 
 
 def _in_batches(solve: Callable[..., T], lane: Callable[[Any], Any], count: int) -> T:

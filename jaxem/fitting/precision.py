@@ -5,29 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxem.core.control import array_module, compiled, fetch
+from jaxem.core.control import array_module, fetch
 from jaxem.core.data import Data, Reread
-from jaxem.core.family import Spread
+from jaxem.core.family import is_spread, spread_tree, spreads
 from jaxem.core.model import Model
 from jaxem.core.pytree import Tree
 from jaxem.core.rounding import ADVICE, blurred_column
 from jaxem.fitting.result import Flaw, Result
 from jaxem.steps import predict
-
-
-@compiled()
-def _spread_tree(model: Any, params: Tree) -> Tree:
-    return model.family.spread(params.components)
-
-
-def _is_part(node: Any) -> bool:
-    return node is None or isinstance(node, Spread)
-
-
-def spreads(model: Model, params: Tree) -> list[Spread]:
-    """Those of the fit's components, for the families that have them."""
-    parts = jax.tree.leaves(_spread_tree(model, params), is_leaf=_is_part) if model.num_components else []
-    return [part for part in parts if part is not None]
 
 
 def marked(model: Model, result: Result) -> Result:
@@ -57,7 +42,7 @@ def refuse_blurred(model: Any, params: Tree, data: Data, reread: Reread) -> None
     """Raise `ValueError` if the rows of a component have a spread that rounding has hidden."""
     with jax.enable_x64(True):
         exact = reread()
-    parts, structure = jax.tree.flatten(fetch(_spread_tree(model, params)), is_leaf=_is_part)
+    parts, structure = jax.tree.flatten(fetch(spread_tree(model, params)), is_leaf=is_spread)
     owner = None
     for spread, cells in zip(parts, structure.flatten_up_to(model.family.measured(exact.x)), strict=True):
         if spread is None:

@@ -35,7 +35,7 @@ WIDE_FLOOR = 0.1  # the floor for no data at all, as a share of each column's va
 
 # Soundness.
 NARROW = 20  # a component is narrow if its density is this many times the usual
-NARROW_ROWS = 3  # times the rows that the family needs: a narrow component with fewer must prove itself
+NARROW_ROWS = 24  # more rows than this do not lie close together by chance; a narrow component with fewer needs proof
 NARROW_EVIDENCE = 1.5  # its proof, in nats for each parameter and for each log of the number of observations
 
 # Swaps.

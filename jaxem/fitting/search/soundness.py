@@ -81,7 +81,7 @@ def review(model: ComponentModel, sample: Rows, params: Tree, floored: Array, su
     evidence = size * (-jnp.log1p(-purity) / purity - 1)
     spike |= (
         (log_density - share @ log_density > jnp.log(float(settings.NARROW)))
-        & (size < jnp.minimum(settings.NARROW_ROWS * least, n / (4 * k)))
+        & (size < jnp.minimum(min(3 * least, settings.NARROW_ROWS), n / (4 * k)))
         & (evidence < settings.NARROW_EVIDENCE * survey.component_params * jnp.log(n))
     )
 

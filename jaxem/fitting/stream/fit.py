@@ -1,5 +1,6 @@
 """`fit_stream`: the driver's loop, run from Python so that a pass can wait for a disk."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from jaxem.core.model import Model
 from jaxem.core.names import with_names
 from jaxem.core.options import positive_integer
 from jaxem.core.pytree import Tree, cast, zeros_like
+from jaxem.fitting import precision
 from jaxem.fitting.driver import RUNNING, Plan, Run, advance, begin, conclude, finish
 from jaxem.fitting.fit import fit_sample, make_plan, read_start
 from jaxem.fitting.progress import show_end
@@ -26,7 +28,7 @@ from jaxem.fitting.stopping import Rule
 from jaxem.fitting.stream.blocks import ExhaustedError, Stream
 from jaxem.fitting.stream.checkpoint import Checkpoint
 from jaxem.fitting.stream.passes import Streamed, StreamedOnline
-from jaxem.fitting.stream.sample import Reservoir
+from jaxem.fitting.stream.sample import Reservoir, evenly_spaced
 from jaxem.steps import require_rows
 
 _Found = tuple[Runs, Array] | None  # the runs of the search on the sample, and the flaw of the best
@@ -102,6 +104,11 @@ def fit_stream(
         start = cast(start, stream.dtype)
 
     result = _drive(Streamed(model), stream, start, key, found, plan, store, once)
+    if isinstance(batches, Iterator) or model.sequential:
+        result = precision.marked(model, result)
+    elif precision.is_suspect(model, result, np.asarray(model.active)):
+        reread = functools.partial(evenly_spaced, model, batches, stream.reader.names)
+        precision.refuse_blurred(model, result.params, reread(), reread)
     warn_of_trouble(model, result, fixed_length=once or plan.tol == 0)
     return with_names(result, stream.reader.names)
 

@@ -9,10 +9,11 @@ from jax import Array
 
 from jaxem.core.control import compiled
 from jaxem.core.data import Data
+from jaxem.core.names import Names
 from jaxem.core.rows import Rows
 from jaxem.core.sampling import draw
 from jaxem.fitting.search.settings import SAMPLE_PER_ROW_NEEDED
-from jaxem.fitting.stream.batches import cells_in_row, lengthen
+from jaxem.fitting.stream.batches import Reader, cells_in_row, lengthen, open_pieces
 
 _CELLS, _MOST_ROWS = 2**20, 2**16
 
@@ -49,6 +50,20 @@ class Reservoir:
     def _thin(self, data: Data, size: int) -> Data:
         self.thinnings += 1
         return jax.device_get(_thin(self.model, data, jax.random.fold_in(self.key, self.thinnings), size, self.dtype))
+
+
+def evenly_spaced(model: Any, source: Any, names: Names) -> Data:
+    """Every so many rows of a stream, unweighted by their spacing, and at most `_MOST_ROWS` of them."""
+    reader, parts, stride, seen = Reader(model), [], 1, 0
+    reader.names = names
+    for piece in open_pieces(model, source):
+        if (batch := reader(piece.rows)) is None:
+            continue
+        parts.append(jax.tree.map(lambda leaf, rows=np.s_[-seen % stride :: stride]: leaf[rows].copy(), batch))
+        seen += len(batch.weights)
+        while seen > stride * _MOST_ROWS:
+            parts, stride = [jax.tree.map(lambda *leaves: np.concatenate(leaves)[::2], *parts)], 2 * stride
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
 
 _as_data = jax.jit(lambda rows: rows.data())
