@@ -36,7 +36,7 @@ def test_a_new_size_or_a_nearby_k_compiles_nothing(kind, family, view, blobs, ke
     with compilations() as names:
         for n, k in (593, 3), (520, 2), (555, 4):
             labels, log_prob, _ = use(kind(family, k), x[:n], key)
-            assert labels.size == n and labels.max() < k and np.isfinite(log_prob).all()
+            assert labels.size == n and np.asarray(labels).max() < k and np.isfinite(np.asarray(log_prob)).all()
     assert names == []
 
 
@@ -81,7 +81,7 @@ def test_the_traced_search_finds_what_the_plain_one_does(n, rng, key):
     plain, traced = jaxem.fit(model, x, key=key), jax.jit(jaxem.fit)(model, x, key=key)
     assert plain.log_likelihood == pytest.approx(float(traced.log_likelihood), abs=0.1)
     assert_allclose(np.sort(plain.params.weights), np.sort(traced.params.weights), atol=2e-3)
-    assert jax.tree.map(np.shape, plain) == jax.tree.map(np.shape, traced)
+    assert [leaf.shape for leaf in jax.tree.leaves(plain)] == [leaf.shape for leaf in jax.tree.leaves(traced)]
 
 
 def test_pauses_change_nothing(overlapping, key, monkeypatch):

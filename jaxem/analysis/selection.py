@@ -112,8 +112,8 @@ def select(
     for rank, index in enumerate(order, 1):
         table[index]["rank"] = rank
     results = [outcome.result if isinstance(outcome, Fitted) else None for outcome in outcomes]
-    best = next(int(index) for index in order if results[index] is not None)
-    warn_of_trouble(models[best], results[best], fixed_length=fit_options.get("tol") == 0)
+    best, result = next((int(index), found) for index in order if (found := results[index]) is not None)
+    warn_of_trouble(models[best], result, fixed_length=fit_options.get("tol") == 0)
     return Selection(models, results, table, criterion, best)
 
 

@@ -122,7 +122,7 @@ Reread = Callable[[], Data]
 _GLANCE = 64  # rows
 
 
-def refuse_destroyed(data: Data, reread: Reread) -> None:
+def refuse_destroyed(data: Data, reread: Reread, model: Any = None) -> None:
     """Raise `ValueError` before a fit, if float32 has merged the values of a whole column."""
     leaves = [leaf for leaf in jax.tree.leaves((data.x, data.gate)) if isinstance(leaf, np.ndarray) and leaf.ndim]
     glances = (leaf[:: max(len(leaf) // _GLANCE, 1)] for leaf in leaves if leaf.dtype == np.float32 and leaf.size)
@@ -133,7 +133,14 @@ def refuse_destroyed(data: Data, reread: Reread) -> None:
     for name in ("x", "gate"):
         for path, leaf in jax.tree.leaves_with_path(vars(exact)[name]):
             if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fiu" and leaf.ndim:
-                refuse_merged(leaf.astype(float), name + jax.tree_util.keystr(path))
+                refuse_merged(leaf.astype(float), functools.partial(column_label, model, name, path))
+
+
+def column_label(model: Any, field: str, path: Any, column: int) -> str:
+    """What a message calls a column of the leaf at `path` in a field of `Data`: by its name, if the family has one."""
+    if field == "x" and path and hasattr(family := getattr(model, "family", None), "columns_of"):
+        return f"column {family.columns_of(path[0].key)[column].name!r}"
+    return f"column {column} of {field}{jax.tree_util.keystr(path)}"
 
 
 def pad(datasets: Sequence[Any]) -> Data:

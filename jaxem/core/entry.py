@@ -120,7 +120,7 @@ def call(
     if is_false(valid):
         explain(model, data)
     try:
-        refuse_destroyed(data, reread)
+        refuse_destroyed(data, reread, model)
     except ValueError:  # harmless for components that are far wider than the rounding
         if params is None or (is_concrete(params) and any(s.is_coarse.any() for s in fetch(spreads(model, params)))):
             raise
@@ -140,7 +140,7 @@ def _call_padded(function: Callable[..., T], use: Use, model: Any, params: Tree,
 
 
 def has_k(model: Model, params: Tree) -> bool:
-    """Whether the parameters hold the model's own number of components, and more than one, so that they can be copied."""
+    """Whether the parameters hold the model's own number of components, and more than one, so they can be copied."""
     if (k := model.num_components) < 2:
         return False
     mixing, components = (jax.tree.leaves(getattr(params, name, None)) for name in ("mixing", "components"))

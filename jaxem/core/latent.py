@@ -215,8 +215,8 @@ class ComponentModel(Model, abc.ABC):
         def parts(tile: Tile) -> Tree:
             return jax.tree.map(lambda leaf: leaf.reshape(-1, leaf.shape[-1]), self.family.measured(self.cells(tile)))
 
-        structure = jax.tree.structure(jax.eval_shape(lambda: parts(rows.first)))
-        ways = [lambda tile, j=j: jax.tree.leaves(parts(tile))[j] for j in range(structure.num_leaves)]
+        shapes, structure = jax.tree.flatten(jax.eval_shape(lambda: parts(rows.first)))
+        ways = [lambda tile, j=j: jax.tree.leaves(parts(tile))[j] for j in range(len(shapes))]
         return jax.tree.unflatten(structure, map(function, ways))
 
     # Passes.

@@ -244,7 +244,7 @@ class Model(Node):
         return as_rows(data, dtype, axis_name, self.row_faults, self.witnesses, self.width(data), most, use)
 
     def padded(self, data: Data, coarse: bool) -> Padded:
-        """Concrete data padded to one of a few shapes. By default they are not: a user's function may ignore weights."""
+        """Concrete data padded to one of a few shapes. Not by default: a user's function may ignore weights."""
         return Padded(data)
 
     def with_floor(self, rows: Any) -> Any:

@@ -43,7 +43,7 @@ def resized(leaf: Any, changes: tuple[int, ...]) -> Any:
     changes = (*changes, *[0] * leaf.ndim)[: leaf.ndim]
     if not any(changes):
         return leaf
-    on_host = not isinstance(leaf, jax.Array) or (not leaf.committed and leaf.device.platform == "cpu")
+    on_host = not isinstance(leaf, jax.Array) or (not leaf.committed and next(iter(leaf.devices())).platform == "cpu")
     if not on_host:
         return jax.lax.pad(leaf, jnp.zeros((), leaf.dtype), [(0, change, 0) for change in changes])
     leaf, shape = np.asarray(leaf), np.add(leaf.shape, changes)

@@ -54,7 +54,9 @@ def grid_floor(cells: Callable[[Any], Array], count: Any, axis_name: Any = None)
         rest = jnp.abs(offset - jnp.where(steps > 0, steps * step, 0))
         error = eps * (jnp.abs(x) + jnp.abs(origin[:, None])) + steps * grid.error[:, None]
         refutes = jnp.where(jnp.isinf(step), rest > 0, rest > 4 * error + _OFF_GRID * step) & (step > 0)
-        finer, error = _at_least(jnp.where(refutes, rest, jnp.nan), error)
+        # Of equal remainders take the most exact, and not that of a far value such as the code -999.
+        bound, error = _at_least(jnp.where(refutes, rest + 2 * error, jnp.nan), error)
+        finer = bound - 2 * error
         moved = finer < grid.step
         # A step that is too inexact to be tested over the length of the last one is no evidence of a grid.
         testable = finer > 64 * error * jnp.where(jnp.isinf(grid.step), 1, grid.step / finer)

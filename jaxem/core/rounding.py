@@ -1,5 +1,7 @@
 """Telling when float32 has destroyed what the data say."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 ADVICE = "Subtract an offset or rescale first, or enable x64: jax.config.update('jax_enable_x64', True)."
@@ -24,16 +26,14 @@ def narrow_columns(array: np.ndarray) -> np.ndarray:
         return high - low <= _FEW_FLOATS * np.spacing(np.abs(high).astype(np.float32))
 
 
-def refuse_merged(exact: np.ndarray, name: str) -> None:
+def refuse_merged(exact: np.ndarray, label: Callable[[int], str]) -> None:
     """Raise `ValueError` if float32 would merge the values of a whole column."""
     columns = exact.reshape(-1, exact.shape[-1] if exact.ndim > 1 else 1)
     for column in np.flatnonzero(narrow_columns(exact)):
         values = np.unique(columns[np.isfinite(columns[:, column]), column]).astype(float)
         # Values that differ only by float64's own rounding are ties.
         if np.any((np.diff(values) > 1e-12 * np.abs(values[1:])) & (np.diff(values.astype(np.float32)) == 0)):
-            raise ValueError(
-                f"float32 is too coarse for column {column} of {name}: it would merge its values. {ADVICE}"
-            )
+            raise ValueError(f"float32 is too coarse for {label(column)}: it would merge its values. {ADVICE}")
 
 
 def blurred_column(exact: np.ndarray, dtype: np.dtype) -> int | None:

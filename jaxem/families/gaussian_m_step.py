@@ -52,6 +52,8 @@ def maximize(
     own, shared = (own / about.scale) ** 2, (shared / about.scale) ** 2
     if least is not None:
         shared = jnp.where(least[None] > 0, 0, shared)
+        if not enforce:  # far under the caller's bound, but not so far that its rotations underflow
+            own = jnp.maximum(own, lax.stop_gradient(eps * least.min()) / about.scale**2)
     # One step cannot resolve a variance that is lost in the rounding of its own sums.
     floor = lax.stop_gradient(jnp.maximum(own, 64 * eps * squares + 4 * error))
 
@@ -82,7 +84,7 @@ def maximize(
 
 
 def _bounded(about: GaussianParams, scatter: Array, least: Array, ridge: Array) -> tuple[Array, Array]:
-    """The whitened scatter, raised to these (k, d or 1) least variances, and a mark for each direction that rests on them."""
+    """The whitened scatter, raised to these (k, d or 1) least variances; and a mark for each resting direction."""
     if about.slopes is None:
         least = (least if about.log_scale.shape[1] > 1 else least.min(1, keepdims=True)) * jnp.exp(-2 * about.log_scale)
         return jnp.maximum(scatter, least), (scatter <= least) & (least > 0)

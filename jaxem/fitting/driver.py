@@ -156,7 +156,8 @@ def last_sound(run: Run) -> Tree:
 
 def conclude(model: Model, rows: Any, run: Run) -> Outcome:
     """The outcome of a run that has ended, still without its log-likelihood."""
-    state, unknown = run.state, np.array(np.nan, run.state.energy.dtype)
+    state = run.state
+    unknown: Any = np.array(np.nan, state.energy.dtype)
     params, empty = last_sound(run), state.shares * rows.observations < 1e-3
     result = Result(
         params=params,

@@ -129,7 +129,7 @@ def fit_quietly(
 
     layout = layout_of(data) if axis_name is None else None
     options = _Options(method, restarts, unrolled, axis_name)
-    refuse_destroyed(data, reread)
+    refuse_destroyed(data, reread, model)
     if layout is None and axis_name is None and unrolled is None and runs_now((model, data, start, key, plan)):
         result = _fit_now(model, data, reread, start, key, plan, options)
     else:
@@ -161,7 +161,7 @@ def read_start(init: Any, key: Any, restarts: Any, plan: Plan) -> tuple[Tree, An
 
 
 def _method(name: str | None) -> str | None:
-    return None if name is None else one_of(name, METHODS, "The starting method")
+    return None if name is None else one_of(name, tuple(METHODS), "The starting method")
 
 
 def make_plan(
@@ -318,7 +318,7 @@ def init(model: Model, data: Any, *, key: Array, method: str = "kmeans") -> Tree
     """Starting parameters, by "kmeans", "kmeans++", "random_rows" or "random_partition"."""
     reread = functools.partial(read, model, data, names := names_in(None))
     data, key, known = reread(), as_key(key, "init"), _method(method)
-    refuse_destroyed(data, reread)
+    refuse_destroyed(data, reread, model)
     if (layout := layout_of(data)) is None and runs_now((model, data, key)):
         padded = model.padded(data, coarse=True)
         widened = padded.widened(model)

@@ -42,9 +42,11 @@ def refuse_blurred(model: Any, params: Tree, data: Data, reread: Reread) -> None
     """Raise `ValueError` if the rows of a component have a spread that rounding has hidden."""
     with jax.enable_x64(True):
         exact = reread()
-    parts, structure = jax.tree.flatten(fetch(spread_tree(model, params)), is_leaf=is_spread)
+    pairs: list[tuple[Any, Any]] = []
+    found, measured = fetch(spread_tree(model, params)), model.family.measured(exact.x)
+    jax.tree.map(lambda *pair: pairs.append(pair), found, measured, is_leaf=is_spread)
     owner = None
-    for spread, cells in zip(parts, structure.flatten_up_to(model.family.measured(exact.x)), strict=True):
+    for spread, cells in pairs:
         if spread is None:
             continue
         dtype, cells = spread.centre.dtype, np.asarray(cells).reshape(-1, spread.centre.shape[1])

@@ -233,7 +233,8 @@ class Mixture(MixturePasses):
     def take(self, params: MixtureParams, index: Array) -> MixtureParams:
         """The components at `index`, in that order. A background stays last."""
         weighted = index if self.background is None else jnp.append(index, self.k)
-        return MixtureParams(self.mixer.take(params.mixing, weighted), self.family.take(params.components, index))
+        mixing = (self.gate or ConstantGate()).take(params.mixing, weighted)
+        return MixtureParams(mixing, self.family.take(params.components, index))
 
     def squared_length(self, about: MixtureParams, change: MixtureParams, shares: Array) -> Array:
         mixing = self.mixer.squared_length(about.mixing, change.mixing, shares)

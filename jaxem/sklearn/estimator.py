@@ -169,10 +169,9 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     def _solve(self, X: np.ndarray, weights: np.ndarray, warm: bool) -> jaxem.Result:
         model, data, method = self._model(self.n_components), jaxem.Data(X, weights), _STARTS[self.init_params]
         key = jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
-        options = {"algorithm": jaxem.EM() if self.tol == 0 else None, "tol": self.tol, "max_steps": self.max_iter}
-        run = functools.partial(
-            fit_quietly, model, data, history=_HISTORY, **options
-        )  # `_report` warns, in scikit-learn's terms
+        options: dict[str, Any] = {"tol": self.tol, "max_steps": self.max_iter, "history": _HISTORY}
+        options["algorithm"] = jaxem.EM() if self.tol == 0 else None
+        run = functools.partial(fit_quietly, model, data, **options)  # `_report` warns, in scikit-learn's terms
 
         def run_from(values: Values) -> jaxem.Result:
             return run(init=factors.as_params(model, jax.tree.map(lambda value: np.asarray(value, X.dtype), values)))

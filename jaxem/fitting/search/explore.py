@@ -137,7 +137,9 @@ def _next_start(problem: Problem, state: _Search, method: str | None, fresh: Any
 
 def fresh_move(problem: Problem, sample: Sample, method: str | None, number: Any) -> Any:
     """The `Move` of the start of this number: by the given method, or by its turn among all of them."""
-    moves = settings.STARTS if sample.space.seed_rows is None else settings.STARTS_FROM_FEW_ROWS
+    moves: tuple[settings.Move, ...] = settings.STARTS
+    if sample.space.seed_rows is not None:
+        moves = settings.STARTS_FROM_FEW_ROWS
     if method is not None:
         moves = tuple(settings.METHODS[method]._replace(geometry=geometry) for geometry in (0, 1))
     return problem.xp.asarray(moves, np.int32)[number % len(moves)]
@@ -190,7 +192,8 @@ def restart(problem: Problem, plan: Plan, method: str | None, count: int) -> Out
 
     zero = xp.zeros((), np.int32)
     unrun = None if xp is np else placeholder(jax.eval_shape(run_one, zero)).forgotten()
-    best, runs, _ = repeat(xp, lambda state: state[2] < count, attempt, (unrun, _no_runs(problem, count), zero))
+    first: tuple[Any, Runs, Any] = unrun, _no_runs(problem, count), zero
+    best, runs, _ = repeat(xp, lambda state: state[2] < count, attempt, first)
     return best.outcome.replace(result=best.outcome.result.replace(runs=runs))
 
 

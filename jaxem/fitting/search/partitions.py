@@ -35,7 +35,7 @@ class Space(Node):
     labels: Array | None
     seed_rows: int | None = static()
 
-    def seen_in(self, geometry: Array) -> Array:
+    def seen_in(self, geometry: Any) -> Array:
         """(p, u) the points in a `Move.geometry`."""
         stretch = jnp.where(geometry == 2, self.scale / self.scale.max(), 1)
         if self.whitening is None:
@@ -104,7 +104,7 @@ def partition(space: Space, repair: Repair, active: Array, move: Array, seed: Ar
         owner = owners[jnp.argmin(costs)]
     chance, weights = uniform(seed, k, u), None
     anywhere = (uniform(seed, k + 1, u) * active.sum(dtype=np.float32)).astype(jnp.int32)
-    scattered = 100 * chance < how.scatter.astype(np.float32)
+    scattered = 100 * chance < jnp.float32(how.scatter)
     if space.seed_rows is not None:
         # A few random rows make each component. The others count a little, so that none is left undetermined.
         sparse = (how.spread_out + how.scatter + how.peel == 0) & jnp.all(repair.vacant == active)

@@ -21,17 +21,17 @@ from jaxem.fitting.driver import Outcome, Plan, Start, drive, finish, scored
 from jaxem.fitting.result import Runs
 from jaxem.fitting.search import settings
 from jaxem.fitting.search.partitions import Repair, Space, partition, scramble, space_of
-from jaxem.fitting.search.soundness import Review, review
+from jaxem.fitting.search.soundness import review
 from jaxem.fitting.survey import Survey
 
 _UNRUN = 9  # ranks behind every `Flaw`
 
 
 class Candidate(Node):
-    """A run that has ended. Its `score` is F, plus the optimism of a sample."""
+    """A run that has ended, with its `Review` if it has components. Its `score` is F, plus a sample's optimism."""
 
     outcome: Outcome
-    review: Review | None
+    review: Any
     score: Any
 
     @property
@@ -173,7 +173,7 @@ def better(new: Candidate, old: Candidate | None, margin: Any = None) -> tuple[C
 
 
 @compiled()
-def blank(model: ComponentModel, rows: Rows, key: Array, number: Array) -> Tree:
+def blank(model: ComponentModel, rows: Rows, key: Array, number: Any) -> Tree:
     # A user's own init sees rows without their weights.
     return model.blank(rows if model.exact else rows.recycled(), jax.random.fold_in(key, number))
 

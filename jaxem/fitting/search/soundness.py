@@ -7,11 +7,11 @@ from jax import Array
 
 from jaxem.core.assign import arg_max, softmax
 from jaxem.core.control import compiled
+from jaxem.core.family import spreads
 from jaxem.core.latent import ComponentModel
 from jaxem.core.pytree import Node, Tree, epsilon
 from jaxem.core.rows import Rows
 from jaxem.fitting.driver import common_floors
-from jaxem.fitting.precision import spreads
 from jaxem.fitting.result import Flaw
 from jaxem.fitting.search import settings
 from jaxem.fitting.survey import Survey
@@ -69,7 +69,7 @@ def review(model: ComponentModel, sample: Rows, params: Tree, floored: Array, su
     empty = size < 1e-3
     beyond = floored > jnp.maximum(common_floors(floored, active & ~empty), survey.supported)
     for spread in spreads(model, params):
-        # What an offset has rounded away is no fault of the fit. If it wins, the fit says that the floats are too coarse.
+        # What an offset has rounded away is no fault of the fit. If it wins, it says the floats are too coarse.
         offset = spread.is_coarse & ~spread.is_tied & (spread.spacing > 32 * epsilon(shares) * spread.marginal)
         beyond &= ~jnp.pad(offset.any(1), (0, len(beyond) - model.k))
     spike = beyond | ((floored >= survey.columns) & (survey.columns > 0) & (k > 1))

@@ -146,7 +146,7 @@ def rank(values: Any) -> Any:
 
 
 @compiled()
-def measure(model: RowwiseModel, rows: Rows, params: Tree, trials: Trials, rounds: Array, ballast: Array) -> Measured:
+def measure(model: RowwiseModel, rows: Rows, params: Tree, trials: Trials, rounds: Any, ballast: Array) -> Measured:
     """Run the trials side by side, each as if it were the only change to the fit.
 
     They are further components of one mixture, so a round is one pass and one M-step.

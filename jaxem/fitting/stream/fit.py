@@ -158,7 +158,7 @@ def _start(model: Model, sample: Data, key: Array, dtype: Any) -> Tree:
 
 
 def _search(model: Model, sample: Data, key: Array, method: str | None, restarts: int | None, progress: bool) -> Result:
-    tol = 0.003 / max(np.count_nonzero(sample.weights), 1)
+    tol = 0.003 / max(int(np.count_nonzero(sample.weights)), 1)
     plan = make_plan(default_algorithm(model), tol, None, "gain", 0, None, progress)
     return fit_sample(model, sample, key, plan, method, restarts)
 
