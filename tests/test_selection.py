@@ -25,7 +25,7 @@ def test_the_criteria_follow_their_formulas(faithful, rng):
 
 
 def test_one_compilation_serves_every_k(faithful, key, capsys, compilations):
-    jaxem.select(mixtures([1, 2, 3]), faithful, key=key)
+    jaxem.select(mixtures([4, 3]), faithful, key=key)
     models = mixtures([3, 1, 300, 2, 4])
     with compilations() as names:
         jaxem.select(mixtures([1, 2, 3, 4]), faithful[5:], key=key)

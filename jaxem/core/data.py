@@ -138,7 +138,8 @@ def refuse_destroyed(data: Data, reread: Reread, model: Any = None) -> None:
 
 def column_label(model: Any, field: str, path: Any, column: int) -> str:
     """What a message calls a column of the leaf at `path` in a field of `Data`: by its name, if the family has one."""
-    if field == "x" and path and hasattr(family := getattr(model, "family", None), "columns_of"):
+    family: Any = getattr(model, "family", None)
+    if field == "x" and path and hasattr(family, "columns_of"):
         return f"column {family.columns_of(path[0].key)[column].name!r}"
     return f"column {column} of {field}{jax.tree_util.keystr(path)}"
 

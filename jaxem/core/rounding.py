@@ -33,7 +33,7 @@ def refuse_merged(exact: np.ndarray, label: Callable[[int], str]) -> None:
         values = np.unique(columns[np.isfinite(columns[:, column]), column]).astype(float)
         # Values that differ only by float64's own rounding are ties.
         if np.any((np.diff(values) > 1e-12 * np.abs(values[1:])) & (np.diff(values.astype(np.float32)) == 0)):
-            raise ValueError(f"float32 is too coarse for {label(column)}: it would merge its values. {ADVICE}")
+            raise ValueError(f"float32 is too coarse for {label(int(column))}: it would merge its values. {ADVICE}")
 
 
 def blurred_column(exact: np.ndarray, dtype: np.dtype) -> int | None:
