@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 SUITES = [
+    "first",
     "gaussian",
     "structures",
     "families",

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,9 @@ from sklearn.mixture import GaussianMixture
 
 import jaxem
 from benchmarks.timing import seconds, table
+from jaxem.fitting.search import settings
+
+EFFORT = settings.effort
 
 # n, d, k. Problems share these shapes so that each is compiled once.
 SHAPES = [
@@ -93,8 +97,39 @@ def optimum(seed=3):
     print(f"\njaxem {ours / total:.1%}, scikit-learn {theirs / total:.1%}.")
 
 
+def without():
+    """Settings that each take one move out of the search."""
+    yield "nothing", {}
+    yield "varied starts", {"STARTS": (settings.METHODS["kmeans"],)}
+    yield "repairs", {"effort": lambda *args: (e := EFFORT(*args))._replace(most=e.starts + 1)}
+    for name in "peel", "scatter":
+        kept = {moves: getattr(settings, moves) for moves in ("REPAIRS", "REPAIRS_OF_FEW")}
+        yield name, {moves: tuple(m for m in old if not getattr(m, name)) for moves, old in kept.items()}
+    yield "swaps", {"MOST_SWAP_ROUNDS": -1000}
+
+
+def moves(seed=4):
+    """Problems solved with each move taken out. A plain call is steered from Python, so this compiles nothing more."""
+    rng, iris = np.random.default_rng(seed), load_iris().data
+    groups = {"iris, EEV, k = 3": [(jaxem.Mixture(jaxem.Gaussian("EEV"), 3), iris)] * 10}
+    for n, d, k, count in (1000, 2, 8, 10), (3000, 3, 16, 10), (100_000, 4, 12, 6):
+        model = jaxem.Mixture(jaxem.Gaussian(), k)
+        groups[f"{n:,} × {d}, k = {k}"] = [(model, generate(rng, n, d, k, gap=5)[0]) for _ in range(count)]
+
+    def scores(changes):
+        with mock.patch.multiple(settings, **changes | {"MARGIN": settings.MARGIN}):
+            fits = [[jaxem.fit(*job, key=jax.random.key(i)) for i, job in enumerate(jobs)] for jobs in groups.values()]
+        return [np.array([float(fit.log_likelihood) for fit in group]) for group in fits]
+
+    found = {name: scores(changes) for name, changes in without()}
+    best = [np.max(group, 0) for group in zip(*found.values(), strict=True)]
+    best[0] = best[0].max()  # one data set
+    rows = ([name, *(int(np.sum(s > b - 1)) for s, b in zip(each, best, strict=True))] for name, each in found.items())
+    table("Fits within 1 nat of the best", ["without", *(f"{name}, of {len(g)}" for name, g in groups.items())], rows)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for part in (speed, optimum):
+    for part in (speed, optimum, moves):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

@@ -1,4 +1,4 @@
-"""The tuned numbers of the search. `python -m benchmarks.search` shows what each move earns."""
+"""The tuned numbers of the search. `python -m benchmarks.search moves` shows what each move earns."""
 
 import math
 from typing import NamedTuple
