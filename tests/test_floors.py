@@ -188,3 +188,9 @@ def test_harmless_rounding_is_not_refused(rng, key):
 def test_a_stream_that_rounding_ruins_is_refused(rng, key):
     with pytest.raises(ValueError, match="float32 is too coarse"):
         jaxem.fit_stream(Mixture(Gaussian(), 2), np.split(timestamps(rng), 4), key=key)
+
+
+@pytest.mark.parametrize(("code", "supported"), [("VVV", 2), ("VVI", 2), ("EVI", 0), ("VII", 0)])
+def test_a_shared_floor_excuses_no_spike_on_a_coarser_column(code, supported, faithful):
+    model = Mixture(Gaussian(code), 2)
+    assert survey(model, jaxem.prepare(model, faithful), None)[1].supported == supported

@@ -182,3 +182,13 @@ def test_bad_data_are_named(changes, message, truth, data):
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         jaxem.HMM(jaxem.Gaussian(), 2, **options)
+
+
+def test_a_rare_regime_that_differs_only_in_spread_is_found():
+    z, found = np.arange(120_000) // 400 % 2, 0
+    z[5000:5250] = z[70_000:70_250] = 2
+    for seed in range(4):
+        x = np.random.default_rng(seed).normal(0, np.array([1.0, 1.5, 2.6])[z])
+        params = jaxem.fit(jaxem.HMM(jaxem.Gaussian(), 3), x, key=jax.random.key(seed)).params
+        found += np.allclose(np.sort(params.components.variance[:, 0]) ** 0.5, [1, 1.5, 2.6], rtol=0.12)
+    assert found >= 3

@@ -90,6 +90,15 @@ def variance_floor(stats: Stats, min_variance: Any = None) -> Array | None:
     return lax.stop_gradient(stats["floor"] / jnp.where(total > 0, total, 1)) if "floor" in stats else None
 
 
+def shares_floor(model: Node) -> bool:
+    """Whether a family in the model applies the smallest of its columns' floors to all of them."""
+
+    def shares(node: Any) -> bool:
+        return getattr(node, "has_one_floor", False)
+
+    return any(map(shares, jax.tree.leaves(model, is_leaf=shares)))
+
+
 def chosen_floors(model: Node) -> list[Any]:
     """Every `min_variance` that the user gave to a family in the model."""
 

@@ -62,6 +62,11 @@ class Elliptical(Family):
             check_fixed_matrices(fixed[name], name, self.covariance)
 
     @property
+    def has_one_floor(self) -> bool:
+        """Whether all columns get the smallest of their floors."""
+        return not self.structure.is_plain or self.structure.shape == "I"
+
+    @property
     def structure(self) -> Structure:
         return Structure.named(self.covariance)
 

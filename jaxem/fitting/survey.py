@@ -9,7 +9,7 @@ from jax import Array
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
 from jaxem.core.pytree import Node, Tree, static, zeros_like
-from jaxem.core.resolution import chosen_floors
+from jaxem.core.resolution import chosen_floors, shares_floor
 from jaxem.core.rows import Rows
 from jaxem.fitting.search import settings
 from jaxem.fitting.stopping import default_tolerance
@@ -59,6 +59,8 @@ def survey(model: Model, rows: Any, start: Tree) -> tuple[Any, Survey]:
     chosen, supported = chosen_floors(model), jnp.int32(0)
     for floor in jax.tree.leaves(rows.floor):
         least = jnp.asarray(chosen, floor.dtype).min() if chosen else floor
+        if chosen or shares_floor(model):  # a component may rest on that in any direction, so it must suit them all
+            least, floor = jnp.full_like(floor, least.min()), floor.max()
         supported += jnp.sum((least > 0) & (least >= 0.99 * floor), dtype=jnp.int32)
     width = model.width(jax.eval_shape(Rows.data, rows)) * rows.size // len(units.weights)
     tolerance, min_rows = default_tolerance(rows, num_params), model.family.min_rows(units.x)

@@ -40,7 +40,9 @@ class _Search(Node):
 def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
     """The best fit that the search finds."""
     model, survey, xp = problem.model, problem.survey, problem.xp
-    effort = settings.effort(problem.units, survey.width, problem.k, problem.sample_size, survey.from_few_rows)
+    effort = settings.effort(
+        problem.units, survey.width, problem.k, problem.sample_size, survey.from_few_rows, problem.has_many_columns
+    )
     if problem.is_wide:
         effort = Effort(effort.sample, 1, 0, 1, race=False)
         if same_structure(plan.algorithm, default_algorithm(model)):
@@ -91,7 +93,7 @@ def _explore(problem: Problem, plan: Plan, method: str | None, effort: Effort) -
             optimism = old.review.optimism
             margin += (0.5 / count + optimism.max() / 8) if sampled else 0
             # The new run's own optimism is not known yet. It is least if a rare cluster replaces a common one.
-            bar = old.score - margin - (optimism.sum() - optimism.max() / 2)
+            bar = old.outcome.energy - margin + optimism.max() / 2
             comparable = (old.flaw == Flaw.SOUND.value) & plan.algorithm.monotone & plan.algorithm.tight
             to_beat = xp.where(comparable, bar, np.inf)
         new = problem.run(sample, sample.rows, start, plan, to_beat)
@@ -127,7 +129,8 @@ def _next_start(problem: Problem, state: _Search, method: str | None, fresh: Any
     move = fresh_move(problem, state.sample, method, number)
     if best is None:
         return problem.start(state.sample, number, move)
-    repairs = xp.asarray(settings.REPAIRS if problem.units > settings.FEW_UNITS else settings.REPAIRS_OF_FEW, np.int32)
+    usual = settings.REPAIRS if problem.model.rowwise else settings.REPAIRS_OF_SEQUENCES
+    repairs = xp.asarray(usual if problem.units > settings.FEW_UNITS else settings.REPAIRS_OF_FEW, np.int32)
     repairing = repairs[(state.repairs - int(problem.sample_size is not None)) % len(repairs)]
     vacant = _least_needed(problem, best, state.failures, number) & (settings.Move(*repairing).scatter == 0)
     repair = Repair(best.review.owner, best.review.misfit, xp.where(fresh, problem.survey.active, vacant))
@@ -138,6 +141,8 @@ def _next_start(problem: Problem, state: _Search, method: str | None, fresh: Any
 def fresh_move(problem: Problem, sample: Sample, method: str | None, number: Any) -> Any:
     """The `Move` of the start of this number: by the given method, or by its turn among all of them."""
     moves: tuple[settings.Move, ...] = settings.STARTS
+    if problem.has_many_columns and not problem.is_wide:
+        moves = settings.STARTS_IN_MANY_COLUMNS
     if sample.space.seed_rows is not None:
         moves = settings.STARTS_FROM_FEW_ROWS
     if method is not None:

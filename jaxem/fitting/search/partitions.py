@@ -123,7 +123,7 @@ def _labelled(space: Space, owner: Array) -> Array:
 def _cluster(space: Space, repair: Repair, active: Array, move: Move, seed: Array) -> tuple[Array, Array]:
     """(u,) the components after seeding and Lloyd's algorithm, and the mean squared distance to their centres."""
     points, shares, index = space.seen_in(move.geometry), space.shares, jnp.arange(len(active), dtype=jnp.int32)
-    far, peels = jnp.finfo(shares.dtype).max / 2**40, move.peel > 0
+    far, peels, extreme = jnp.finfo(shares.dtype).max / 2**40, move.peel > 0, move.peel > 1
 
     def lloyd(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         """Before the seeding, this gives the units of vacant components to the others."""
@@ -141,7 +141,7 @@ def _cluster(space: Space, repair: Repair, active: Array, move: Move, seed: Arra
         """Greedy k-means++ (Arthur and Vassilvitskii, 2007): the best of a few rows drawn by distance."""
         owner, distance = state
         appeal = jnp.where(move.spread_out > 0, distance, jnp.sign(distance))
-        appeal = shares * jnp.where(peels, jnp.clip(repair.misfit, 1e-3, 1e6) ** 2, appeal)
+        appeal = shares * jnp.where(peels, jnp.clip(repair.misfit, 1e-3, 1e4) ** jnp.where(extreme, 6, 2), appeal)
         if space.labels is not None:
             appeal = jnp.where(jnp.any(space.labels == j), jnp.where(space.labels == j, shares, 0), appeal)
         chance = uniform(seed, j, len(shares)).astype(shares.dtype)
@@ -149,7 +149,8 @@ def _cluster(space: Space, repair: Repair, active: Array, move: Move, seed: Arra
         options = jnp.sum((points[None] - points[:, seeds].T[:, :, None]) ** 2, 1)
         costs = jnp.where(move.spread_out > 0, jnp.minimum(options, distance[None]) @ shares, -clocks)
         best = jnp.argmin(jnp.where(clocks > 0, costs, jnp.inf))
-        worse = (owner == owner[seeds[best]]) & (repair.misfit >= chance[0] ** 2 * repair.misfit[seeds[best]])
+        bar = jnp.where(extreme, 0.3 + 0.3 * chance[0], chance[0] ** 2) * repair.misfit[seeds[best]]
+        worse = (extreme | (owner == owner[seeds[best]])) & (repair.misfit >= bar)
         joins = jnp.where(peels, worse, options[best] < distance)
         return jnp.where(joins, j, owner), jnp.where(joins, options[best], distance)
 

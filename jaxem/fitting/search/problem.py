@@ -96,6 +96,11 @@ class Problem:
         return settings.sample_size(self.units, self.k, self.survey.min_rows, self.rows.axis_name is not None)
 
     @property
+    def has_many_columns(self) -> bool:
+        """Whether each component needs many rows for its covariance."""
+        return self.survey.min_rows // 2 > settings.MANY_COLUMNS
+
+    @property
     def is_wide(self) -> bool:
         """Whether components have too few rows for their covariances. The likelihood then cannot rank partitions."""
         columns = self.survey.min_rows // 2
@@ -152,9 +157,11 @@ class Problem:
         seen = seen.replace(**fetch({name: vars(seen)[name] for name in ("overlap", "flaws", "optimism")}))
         outcome = scored(model, rows, outcome, seen.log_likelihood) if on_sample else finish(model, rows, outcome)
         result = outcome.result.replace(flaw=xp.maximum(outcome.result.flaw, seen.flaws.max()))
-        return Candidate(
-            outcome.replace(result=result), seen, outcome.energy + (seen.optimism.sum() if on_sample else 0)
-        )
+        score = outcome.energy + (seen.optimism.sum() if on_sample else 0)
+        if on_sample and self.sample_size is not None and not model.rowwise:
+            # A few heavy windows can flatter a needless state far more than that, and no swap would undo it.
+            score = finish(model, self.rows, outcome).energy
+        return Candidate(outcome.replace(result=result), seen, score)
 
     def unrun(self, sample: Sample, rows: Rows, plan: Plan) -> Candidate | None:
         """The best run before there is one. A traced loop needs a stand-in of the same shapes."""

@@ -30,6 +30,7 @@ SPARE_CONFUSION = 0.12  # a component is spare if this share of its rows might a
 
 # Wide data: a component has fewer rows than its covariance needs.
 WIDE_PARAMS = 8  # parameters for each component and column, above which a model counts as having covariances
+MANY_COLUMNS = 32  # beyond them a repair mostly makes a component with too few rows, and fresh starts pay better
 WIDE_CELLS = 3  # cells of data for each parameter, under which the floor rises
 WIDE_FLOOR = 0.1  # the floor for no data at all, as a share of each column's variance
 
@@ -58,7 +59,7 @@ class Move(NamedTuple):
         spread_out: Seeds are drawn by their distance from the others, as in k-means++, and not uniformly.
         lloyd: Rounds of Lloyd's algorithm after seeding.
         scatter: The percentage of units that go to a random component.
-        peel: A new component takes the worst explained units of another.
+        peel: At 1, a new component takes the worse explained units of another; at 2, the very worst of all.
     """
 
     geometry: int = 0
@@ -80,7 +81,11 @@ STARTS = (
 """In turn."""
 STARTS_FROM_FEW_ROWS = (Move(0, 1, 5), Move(), Move(), Move(scatter=100), Move(), Move(1, 1), Move(), Move())
 """For components that need not be clusters of points, such as regression lines."""
-REPAIRS = (Move(0, 1, 2), Move(peel=1), Move(1, 1, 2), Move(0, 1), Move(peel=1), Move(1, 1), Move(0))
+STARTS_IN_MANY_COLUMNS = (Move(2, 1, 10), Move(0, 1, 10), Move(2, 1, 10))
+"""For covariances of over `MANY_COLUMNS`. There whitened distances are mostly noise, and so are single rows."""
+REPAIRS = (Move(0, 1, 2), Move(peel=1), Move(1, 1, 2), Move(0), Move(0, 1), Move(peel=1), Move(1, 1), Move(0))
+REPAIRS_OF_SEQUENCES = (Move(peel=2), Move(0, 1, 2), Move(peel=2), Move(1, 1, 2), Move(peel=1), Move(0), Move(0, 1))
+"""No swap looks for a rare state, but it shows in stretches of time that are explained badly."""
 REPAIRS_OF_FEW = (
     Move(0, 1, 2), Move(scatter=10), Move(peel=1), Move(scatter=7), Move(1, 1, 2), Move(scatter=25), Move(0),
     Move(scatter=10), Move(1), Move(scatter=12),
@@ -113,7 +118,7 @@ def sample_size(units: int, k: int, min_rows: int, sharded: bool) -> int | None:
     return size if sharded or (units > 2 * size and (units > ALL_UNITS or units * k > MOST_LOGITS)) else None
 
 
-def effort(units: int, width: int, k: int, sample: int | None, from_few_rows: bool) -> Effort:
+def effort(units: int, width: int, k: int, sample: int | None, from_few_rows: bool, many_columns: bool) -> Effort:
     """The effort for this many units, when a pass holds `width` numbers for each."""
     work = (sample or units) * width
     if k == 1:
@@ -126,5 +131,7 @@ def effort(units: int, width: int, k: int, sample: int | None, from_few_rows: bo
     starts, patience = (max(runs // 2, 2) if k < MANY_COMPONENTS else 2), 3 * runs // 4 + min(k // 2, runs // 2)
     starts *= 3 if from_few_rows and work <= CHEAP_WORK else 1
     patience = patience if k < MANY_COMPONENTS else min(patience, FEW_REPAIRS)
+    if many_columns and k < MANY_COMPONENTS:
+        starts, patience = runs + 1, patience // 2
     most = starts + min(MOST_REPAIRS + k, runs * max(k, 8) // 3)
     return Effort(sample, starts, patience, most, sample is not None or work > CHEAP_WORK)

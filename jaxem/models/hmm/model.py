@@ -175,7 +175,7 @@ class HMM(ComponentModel):
         base, noise = self.with_kernels([params], rows, of_kernel)
         noise += epsilon(rows.dtype) * (jnp.abs(log_likelihood) + 2 * rows.steps)
         stats = self.family.with_floor(stats, rows.floor)
-        if rows.windows:
+        if rows.any_first:
             counts = counts.at[0].set(0)
         if rows.pseudo_count is not None:
             counts += rows.pseudo_count
@@ -232,7 +232,7 @@ class HMM(ComponentModel):
 
     def _log_probs(self, params: HMMParams, rows: Sequences) -> Array:
         table = self.chain.log_probs(params.mixing)
-        if not rows.windows:
+        if not rows.any_first:
             return table
         return table.at[0].set(jax.nn.log_softmax(jnp.where(self.active, 0, IMPOSSIBLE).astype(table.dtype)))
 
@@ -301,7 +301,8 @@ class HMM(ComponentModel):
         count = max(16, math.ceil(4 * size / window))
         sample = self.prepare(starts.draw_windows(data, interest, window, count, key, rows.axis_name), rows.dtype)
         least = jnp.min(jnp.where(sample.tiles.weights > 0, sample.tiles.weights, jnp.inf))
-        return sample.replace(pseudo_count=0.1 * least, windows=windows)
+        # On windows, `initial` learns how common each state is. Equal shares would tax a rare state in every window.
+        return sample.replace(pseudo_count=0.1 * least, any_first=windows and self._holds("initial"))
 
     # Parameters.
 

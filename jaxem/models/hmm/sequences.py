@@ -25,12 +25,12 @@ class Sequences(Rows):
     Attributes:
         steps: The weighted number of time steps, over all shards.
         pseudo_count: For a sample: added to the count of every transition, as the rest of the data may hold it.
-        windows: The rows are cut from the midst of longer sequences, so any state may come first.
+        any_first: The rows are cut from the midst of longer sequences, so a fixed `initial` does not hold for them.
     """
 
     steps: Any = None
     pseudo_count: Any = None
-    windows: bool = static(default=False)
+    any_first: bool = static(default=False)
 
     @property
     def observations(self) -> Array:
