@@ -12,6 +12,7 @@ from sklearn.mixture import GaussianMixture
 
 import jaxem
 from jaxem import Data, Flaw, Gaussian, Mixture
+from jaxem.fitting.survey import survey
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxem.FitWarning")
 FLOOR = 1 / (2 * np.pi)

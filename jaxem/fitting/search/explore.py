@@ -56,7 +56,9 @@ def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
 
     state = _explore(problem, race, method, effort)
     sample, best = state.sample, state.best
-    rows = sample.rows if effort.sample is None else side_by_side(model, problem.rows, problem.survey.width)
+    rows = sample.rows if effort.sample is None else problem.rows
+    if effort.sample is not None and problem.units * survey.width >= settings.ABREAST_WORK:
+        rows = side_by_side(model, rows, survey.width)
     if problem.k > 1 and not problem.is_wide:
         wanted = plan.max_steps >= settings.RACE_STEPS
         if effort.sample is not None and problem.k >= settings.MANY_COMPONENTS:

@@ -11,6 +11,7 @@ MOST_LOGITS = 2**25  # components times sampled units, which bounds the memory
 
 # Effort, for a pass that holds `work` numbers.
 CHEAP_WORK = 2**21  # up to here a run takes a few milliseconds
+ABREAST_WORK = 2**27  # from here on a second core saves the last run more time than its code takes to compile
 MOST_RUNS, USUAL_RUNS, FEWEST_RUNS = 30, 10, 3
 MOST_REPAIRS = 70  # and one for each component
 MANY_COMPONENTS = 11  # from here on every start has faults, so repairs and swaps pay better than more starts

@@ -85,6 +85,7 @@ def swap(problem: Problem, sample: Sample, rows: Rows, best: Candidate, plan: Pl
         suspect = xp.maximum(suspect, hidden) if problem.k >= settings.MANY_COMPONENTS else suspect
     most_patience = settings.SWAP_PATIENCE * (2 if problem.sample_size is None else 1)
     most = settings.MOST_SWAP_ROUNDS + problem.k // 4
+    measured = rows.replace(few=True) if on_sample else rows  # a second fast kernel would not repay its compilation
 
     def run(params: Tree, number: Any, to_beat: Any = np.inf) -> Candidate:
         return problem.run(sample, rows, problem.resumed(sample, rows, params, number), plan, to_beat)
@@ -95,7 +96,7 @@ def swap(problem: Problem, sample: Sample, rows: Rows, best: Candidate, plan: Pl
             sample.space, old.review.owner, old.review.misfit, survey.active, seed, model.num_components
         )
         merges = _plan_merges(xp, splits, old.review.overlap, survey.active)
-        merged = fetch(measure(model, rows, old.params, merges, np.int32(settings.MERGE_ROUNDS), problem.number(0)))
+        merged = fetch(measure(model, measured, old.params, merges, np.int32(settings.MERGE_ROUNDS), problem.number(0)))
         optimism = old.review.optimism * survey.observations * problem.number(on_sample)
         cost = xp.where(old.review.flaws > 0, 0, xp.maximum(-merged.gain[: model.num_components] - optimism, 0))
         cost = xp.where(survey.active & ~xp.isnan(cost), cost, np.inf)
@@ -103,7 +104,7 @@ def swap(problem: Problem, sample: Sample, rows: Rows, best: Candidate, plan: Pl
 
         def try_splits(state: _Swapping) -> _Swapping:
             ballast = problem.number(survey.min_rows)
-            split = fetch(measure(model, rows, old.params, splits, np.int32(settings.SPLIT_ROUNDS), ballast))
+            split = fetch(measure(model, measured, old.params, splits, np.int32(settings.SPLIT_ROUNDS), ballast))
             parent, partner = fetch((splits.parent, merges.partner[: model.num_components]))
             gain = _sound_gains(problem, old, split) - optimism[parent]
             params, worthwhile = _swapped(problem, split, merged, parent, partner, gain, cost, state.failures)
