@@ -16,7 +16,7 @@ from jaxem.core.family import spreads
 from jaxem.core.latent import ComponentModel
 from jaxem.core.model import Model
 from jaxem.core.names import Names, names_in, with_names
-from jaxem.core.padding import Widened
+from jaxem.core.padding import Slack, Widened
 from jaxem.core.pytree import Params, Tree, cast, float_type
 from jaxem.core.shards import Layout, join, layout_of, on_shards, part
 from jaxem.core.tiling import Use, padded_tile
@@ -130,7 +130,7 @@ def call(
 def _call_padded(function: Callable[..., T], use: Use, model: Any, params: Tree, data: Data, *args: Any) -> Any:
     """As `_call`; or None if the arguments are wrong, since the error should speak of the user's own shapes."""
     try:
-        padded = model.padded(data, coarse=False)
+        padded = model.padded(data, Slack.DOUBLE)
         widened = padded.widened(model) if has_k(model, params) else Widened(model)
         arguments = widened.model, widened.widen(params), padded.data, *padded.per_row(args, widened.idle, 1)
         result, valid = _call(function, None, use, padded.filled, *arguments)

@@ -18,7 +18,7 @@ from jaxem.core.kernel import Kernel
 from jaxem.core.linear import Weighting, centred
 from jaxem.core.model import Coordinates, Model, Statistics, Update
 from jaxem.core.options import positive_integer
-from jaxem.core.padding import Padded
+from jaxem.core.padding import Padded, Slack
 from jaxem.core.pytree import Node, Tree, same_structure, static, subtract
 from jaxem.core.resolution import FEWEST_OBSERVATIONS, grid_floor
 from jaxem.core.rows import Rows, across
@@ -175,9 +175,9 @@ class ComponentModel(Model, abc.ABC):
     def num_observations(self, rows: Rows) -> Array:
         return self.units(rows).weights.sum()
 
-    def padded(self, data: Data, coarse: bool) -> Padded:
-        """Concrete data padded to one of a few shapes: very few, if `coarse`."""
-        return Padded.of(data, coarse)
+    def padded(self, data: Data, slack: Slack) -> Padded:
+        """Concrete data padded to one of a few shapes."""
+        return Padded.of(data, slack)
 
     def cells(self, tile: Tile) -> Tree:
         """A tile's units as the family's kernels take them."""

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxem.core.control import any_lane
 
-_SMALL = 32  # columns; larger matrices go to LAPACK
+_SMALL = 96  # columns; larger matrices go to LAPACK
 
 
 def each_matrix(function: Callable[..., Any], *stacks: Array) -> Any:

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxem.core.data import Data, as_array_data, num_rows
 from jaxem.core.family import Faults
-from jaxem.core.padding import Padded
+from jaxem.core.padding import Padded, Slack
 from jaxem.core.preparation import as_rows, bad_weights
 from jaxem.core.pytree import Node, Tree, epsilon
 from jaxem.core.rows import Rows, across
@@ -243,7 +243,7 @@ class Model(Node):
         """`prepare`, for data that `observe` returned."""
         return as_rows(data, dtype, axis_name, self.row_faults, self.witnesses, self.width(data), most, use)
 
-    def padded(self, data: Data, coarse: bool) -> Padded:
+    def padded(self, data: Data, slack: Slack) -> Padded:
         """Concrete data padded to one of a few shapes. Not by default: a user's function may ignore weights."""
         return Padded(data)
 

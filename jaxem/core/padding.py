@@ -5,6 +5,7 @@ user's `jit` nothing is padded, since that compiles for each shape anyway.
 """
 
 import dataclasses
+import enum
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -25,11 +26,23 @@ _CHEAP_WORK = 2**23  # numbers in a pass, up to which a few idle components cost
 _MOST_COLUMNS = 32  # beyond them the M-step of an idle component is no longer cheap
 
 
-def capacity(n: int, cells: int, coarse: bool = False) -> int:
+class Slack(enum.Enum):
+    """How far rows are padded. Fewer shapes compile less often, and more shapes make a pass a little quicker."""
+
+    WIDE = "for a search"
+    DOUBLE = "for about one pass"
+    TIGHT = "for one run, whose time on large data is that of its passes"
+
+
+def capacity(n: int, cells: int, slack: Slack) -> int:
     """The number of rows to pad n to, when each has this many cells."""
-    if n <= _COARSE[0] or (coarse and n <= _COARSE[-1] and _COARSE[-1] * cells <= _DOUBLING_CELLS):
+    if n <= _COARSE[0] or (slack is Slack.WIDE and n <= _COARSE[-1] and _COARSE[-1] * cells <= _DOUBLING_CELLS):
         return next(size for size in _COARSE if n <= size)
-    return round_up(n, 1 if n * cells <= _DOUBLING_CELLS else 8)
+    return round_up(n, 8 if _is_tight(n, slack) or n * cells > _DOUBLING_CELLS else 1)
+
+
+def _is_tight(n: int, slack: Slack) -> bool:
+    return slack is Slack.TIGHT and n > _COARSE[-1]
 
 
 def round_up(n: int, steps: int) -> int:
@@ -97,25 +110,27 @@ class Padded:
     Attributes:
         shape: The true number of rows, and of the steps in a sequence if the rows are sequences. None if unpadded.
         added: What padding added to each of those.
+        skips: Passes skip the tiles that hold only padding.
     """
 
     data: Data
     shape: tuple[int, ...] | None = None
     added: tuple[int, ...] = ()
+    skips: bool = False
 
     @classmethod
-    def of(cls, data: Data, coarse: bool) -> "Padded":
+    def of(cls, data: Data, slack: Slack) -> "Padded":
         """For rows that are single observations."""
         if (n := num_rows(data)) == 0:
             return cls(data)
-        added = capacity(n, max(sum(leaf.size for leaf in jax.tree.leaves(data.x)) // n, 1), coarse) - n
+        added = capacity(n, max(sum(leaf.size for leaf in jax.tree.leaves(data.x)) // n, 1), slack) - n
         data = data.replace(weights=np.ones(n, np.float32)) if data.weights is None else data
-        return cls(jax.tree.map(lambda leaf: resized(leaf, (added,)), data), (n,), (added,))
+        return cls(jax.tree.map(lambda leaf: resized(leaf, (added,)), data), (n,), (added,), not _is_tight(n, slack))
 
     @property
     def filled(self) -> Any:
         """The number of rows before the padding, for passes to skip the rest."""
-        return np.int32(self.shape[0]) if self.shape is not None and len(self.shape) == 1 else None
+        return np.int32(self.shape[0]) if self.shape is not None and self.skips else None
 
     def widened(self, model: Any) -> Widened:
         """The model with idle components, if a pass over these data stays cheap."""

@@ -84,16 +84,13 @@ class Rows(Node):
 
             if self.filled is None:
                 return add_all(sums)
-            return lax.cond(indices[-1] < self.live_tiles, add_all, lambda sums: sums, sums)
+            return lax.cond(indices[0] < self.live_tiles, add_all, lambda sums: sums, sums)
 
         # Compensating a large array costs time, and a few additions lose nothing.
         sums: Sums = [(zero, zero if count > 64 or zero.size == 1 else None) for zero in zeros]
         if self.abreast and count % ABREAST == 0:
             # With an array of indices each, the tiles that go abreast share their compiled kernels.
             sums = fold(add_stored, sums, list(np.arange(count, dtype=np.int32).reshape(-1, ABREAST).T))
-            if self.filled is not None:  # the last group is not full, and goes tile by tile
-                first = self.live_tiles // ABREAST * ABREAST
-                sums = fold(lambda sums, i: add_stored(sums, [first + i]), sums, np.arange(ABREAST - 1, dtype=np.int32))
         elif self.filled is not None:
             sums = fold(add_stored, sums, [self.tiles.index])
         else:

@@ -64,7 +64,10 @@ def padded_tile(capacity: int, width: int) -> int:
     """Rows per tile for padded data: a power of two, and so few that skipping the empty tiles leaves little padding."""
     if capacity >= _VAST and goes_abreast(width):
         return _SHORT
-    return min(2 ** round(math.log2(tile_size(width))), max(capacity // 16, _SHORT))
+    size = 2 ** round(math.log2(tile_size(width)))
+    if goes_abreast(width):  # larger tiles repay the hand-over to another core
+        size = max(size, min(2 * size, capacity // (2 * ABREAST)))
+    return min(size, max(capacity // (4 if capacity <= 8192 else 16), _SHORT))
 
 
 def tile_count(data: Data, width: int, use: Use) -> int:
@@ -88,6 +91,8 @@ def cut(data: Data, stand_in: Data, count: int, turned: bool, aligned: bool) -> 
     n = num_rows(data)
     multiple = 1 if not aligned else 8 if count == 1 else 16
     size = multiple * math.ceil(n / count / multiple)
+    if turned and multiple == 16 and size % 512 == 0:  # with such a stride, all columns would compete for one cache set
+        size += 16
     if not turned and multiple == 16:  # with a size that divides n, the tiles are the user's own array
         size = next((s for s in range(size, size // 2, -8) if n % s == 0), size)
         count = math.ceil(n / size)

@@ -22,7 +22,7 @@ from jaxem.core.entry import as_key, enter, explain, is_false, over_rows, read
 from jaxem.core.model import Model
 from jaxem.core.names import names_in, with_names
 from jaxem.core.options import one_of, positive_integer
-from jaxem.core.padding import Padded, Widened
+from jaxem.core.padding import Padded, Slack, Widened
 from jaxem.core.pytree import Tree
 from jaxem.core.shards import Layout, layout_of, varying_axes
 from jaxem.fitting import precision
@@ -226,7 +226,8 @@ def _fit_now(
     options: _Options,
 ) -> Result:
     """A plain call: padded, and steered from Python."""
-    padded = model.padded(data, coarse=start is None) if plan.algorithm.whole_passes else Padded(data)
+    slack = Slack.WIDE if start is None else Slack.TIGHT
+    padded = model.padded(data, slack) if plan.algorithm.whole_passes else Padded(data)
     # A user's own functions must see the model's own parameters.
     widens = start is None and plan.record is None and not callable(plan.stop)
     widened = padded.widened(model) if widens else Widened(model)
@@ -320,7 +321,7 @@ def init(model: Model, data: Any, *, key: Array, method: str = "kmeans") -> Tree
     data, key, known = reread(), as_key(key, "init"), _method(method)
     refuse_destroyed(data, reread, model)
     if (layout := layout_of(data)) is None and runs_now((model, data, key)):
-        padded = model.padded(data, coarse=True)
+        padded = model.padded(data, Slack.WIDE)
         widened = padded.widened(model)
         return with_names(widened.narrow(first_start(_pose(model, data, widened, padded, None, key)[1], known)), names)
     params, valid = _init(model, data, key, known, layout)

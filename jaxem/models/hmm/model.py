@@ -17,7 +17,7 @@ from jaxem.core.latent import ComponentModel, Guide, Terms, Units
 from jaxem.core.model import Statistics, Update
 from jaxem.core.names import NamedParams
 from jaxem.core.options import positive_integer
-from jaxem.core.padding import Padded
+from jaxem.core.padding import Padded, Slack
 from jaxem.core.pytree import Tree, cast, epsilon, float_type
 from jaxem.core.rows import Rows, across
 from jaxem.core.tiling import Tile, Use
@@ -120,7 +120,7 @@ class HMM(ComponentModel):
         step = jax.tree.map(lambda leaf: jnp.zeros((1, *leaf.shape[2:]), leaf.dtype), data.x)
         return length_of(data.x) * (4 * self.k + self.family.width(step, self.k))
 
-    def padded(self, data: Data, coarse: bool) -> Padded:
+    def padded(self, data: Data, slack: Slack) -> Padded:
         # A user's own init would take padded steps for real ones.
         return sequences.padded(data) if self.exact else Padded(data)
 
