@@ -191,7 +191,14 @@ def test_a_stream_that_rounding_ruins_is_refused(rng, key):
         jaxem.fit_stream(Mixture(Gaussian(), 2), np.split(timestamps(rng), 4), key=key)
 
 
-@pytest.mark.parametrize(("code", "supported"), [("VVV", 2), ("VVI", 2), ("EVI", 0), ("VII", 0)])
+@pytest.mark.parametrize(("code", "supported"), [("VVV", 1), ("VVI", 1), ("EVI", 0), ("VII", 0)])
 def test_a_shared_floor_excuses_no_spike_on_a_coarser_column(code, supported, faithful):
     model = Mixture(Gaussian(code), 2)
     assert survey(model, jaxem.prepare(model, faithful), None)[1].supported == supported
+
+
+@pytest.mark.parametrize("code", ["VVV", "VVI"])
+def test_the_resolution_of_one_column_excuses_no_spike_in_another(code, faithful, key):
+    """The waiting times are whole minutes, and eight eruptions last exactly 4.5."""
+    result = jaxem.fit(Mixture(Gaussian(code), 6), faithful, key=key)
+    assert result.flaw == Flaw.SOUND and result.params.components.variance[:, 0].min() > 1e-6

@@ -36,6 +36,7 @@ WIDE_CELLS = 3  # cells of data for each parameter, under which the floor rises
 WIDE_FLOOR = 0.1  # the floor for no data at all, as a share of each column's variance
 
 # Soundness.
+THIN = 1e-4  # of the widest standard deviation in a column: a floor under this is no resolution to speak of
 NARROW = 20  # a component is narrow if its density is this many times the usual
 NARROW_ROWS = 24  # more rows than this do not lie close together by chance; a narrow component with fewer needs proof
 NARROW_EVIDENCE = 1.5  # its proof, in nats for each parameter and for each log of the number of observations

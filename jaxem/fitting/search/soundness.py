@@ -67,11 +67,16 @@ def review(model: ComponentModel, sample: Rows, params: Tree, floored: Array, su
 
     least, k = model.family.min_rows(units.x), active.sum(dtype=share.dtype)
     empty = size < 1e-3
-    beyond = floored > jnp.maximum(common_floors(floored, active & ~empty), survey.supported)
-    for spread in spreads(model, params):
+    unusual, found = floored > common_floors(floored, active & ~empty), spreads(model, params)
+    beyond, background = unusual & (floored > survey.supported), (0, len(floored) - model.k)
+    for spread in found:
+        # One column's resolution does not excuse a collapse in another, which has none.
+        widest = jnp.where((active & ~empty)[: model.k, None], spread.marginal, 0).max(0, keepdims=True)
+        beyond |= unusual & jnp.pad(jnp.any(spread.conditional < settings.THIN * widest, 1), background)
+    for spread in found:
         # What an offset has rounded away is no fault of the fit. If it wins, it says the floats are too coarse.
         offset = spread.is_coarse & ~spread.is_tied & (spread.spacing > 32 * epsilon(shares) * spread.marginal)
-        beyond &= ~jnp.pad(offset.any(1), (0, len(beyond) - model.k))
+        beyond &= ~jnp.pad(offset.any(1), background)
     spike = beyond | ((floored >= survey.columns) & (survey.columns > 0) & (k > 1))
     handful = size < jnp.minimum(least, n / (2 * k)) - 0.5
 
