@@ -1,5 +1,7 @@
 """Regressions and gates on constant, collinear and nearly collinear covariates, against Newton's method in float64."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import optax
@@ -79,7 +81,7 @@ def test_a_year_and_its_square_in_float32(kind, rng):
     (slopes, errors), (found, found_errors) = newton(kind, x, y), fitted(kind, x, y)
     assert_allclose(found / errors, slopes / errors, atol=0.1)
     assert_allclose(found_errors, errors, rtol=0.15)
-    check_designs(MODELS[kind], data_of(kind, x, y), np.float32)
+    check_designs(MODELS[kind], lambda: MODELS[kind].read(data_of(kind, x, y)), np.float32)
 
 
 @kinds
@@ -88,7 +90,7 @@ def test_a_cubic_in_the_year_needs_float64(kind, rng):
     y = respond(kind, effect, rng)
     for dtype in np.float32, np.float64:
         with pytest.raises(ValueError, match=r"float32 is too coarse for column 2.*x64"):
-            check_designs(MODELS[kind], data_of(kind, x.astype(dtype), y), np.float32)
+            check_designs(MODELS[kind], partial(MODELS[kind].read, data_of(kind, x.astype(dtype), y)), np.float32)
     if kind in ("linear", "poisson"):
         with jax.enable_x64(True):
             assert_allclose(fitted(kind, x, y), newton(kind, x, y), rtol=1e-2)
@@ -98,7 +100,7 @@ def test_combinations_of_columns_are_not_refused(rng):
     celsius, year, age = rng.normal(20, 1, N), rng.integers(2000, 2020, N), rng.integers(20, 70, N)
     shares = rng.dirichlet(np.ones(3), N)
     for x in np.c_[celsius, celsius + 273.15], np.c_[year, age, year - age], shares.round(7), np.float32(shares):
-        check_designs(MODELS["poisson"], (x, age), np.float32)
+        check_designs(MODELS["poisson"], partial(MODELS["poisson"].read, (x, age)), np.float32)
 
 
 def test_an_optimizer_leaves_a_constant_column_alone(rng):
