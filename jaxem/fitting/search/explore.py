@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxem.algorithms.default import default_algorithm
-from jaxem.core.control import branch, compiled, placeholder, repeat
+from jaxem.core.control import branch, choose, compiled, fetch, placeholder, repeat
 from jaxem.core.model import Model
 from jaxem.core.pytree import Node, Tree, same_structure
 from jaxem.fitting.driver import Outcome, Plan, Start, drive, finish
@@ -65,7 +65,11 @@ def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
             best = swap(problem, sample, sample.rows, best, race, wanted)
         best = swap(problem, sample, rows, best, race, wanted)
     if effort.race:
-        best = problem.run(sample, rows, problem.resumed(sample, rows, best.params, effort.most), plan)
+        last = problem.run(sample, rows, problem.resumed(sample, rows, best.params, effort.most), plan)
+        if effort.sample is None:  # on the floor of arithmetic, further steps can follow rounding errors uphill
+            fell = best.beats(last, 1 / survey.observations) & (best.score < last.score)
+            last = choose(fell & fetch(best.outcome.result.collapsed).any(), best, last)
+        best = last
     return best.outcome.replace(result=best.outcome.result.replace(runs=state.runs))
 
 

@@ -84,6 +84,7 @@ def swap(problem: Problem, sample: Sample, rows: Rows, best: Candidate, plan: Pl
         hidden = hidden * settings.MISSED_BY_REPAIRS
         suspect = xp.maximum(suspect, hidden) if problem.k >= settings.MANY_COMPONENTS else suspect
     most_patience = settings.SWAP_PATIENCE * (2 if problem.sample_size is None else 1)
+    most_patience = 2 if problem.has_many_columns else most_patience  # there a round costs as much as two runs
     most = settings.MOST_SWAP_ROUNDS + problem.k // 4
     measured = rows.replace(few=True) if on_sample else rows  # a second fast kernel would not repay its compilation
 
