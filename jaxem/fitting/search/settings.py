@@ -15,7 +15,7 @@ ABREAST_WORK = 2**27  # from here on a second core saves the last run more time 
 MOST_RUNS, USUAL_RUNS, FEWEST_RUNS = 30, 10, 3
 MOST_REPAIRS = 70  # and one for each component
 MANY_COMPONENTS = 11  # from here on every start has faults, so repairs and swaps pay better than more starts
-FEW_REPAIRS = 3  # that may fail on end among so many
+FEW_REPAIRS, FEW_REPAIRS_OF_SAMPLE = 12, 3  # that may fail on end among so many
 CONFIRMING_HITS = 3  # starts that must agree for the search to halve its effort
 FEW_UNITS = 500
 RACE_STEPS = 12  # for a run that will be finished later if it wins
@@ -132,7 +132,8 @@ def effort(units: int, width: int, k: int, sample: int | None, from_few_rows: bo
         runs = min(runs, max(units // (3 * sample), 6))
     starts, patience = (max(runs // 2, 2) if k < MANY_COMPONENTS else 2), 3 * runs // 4 + min(k // 2, runs // 2)
     starts *= 3 if from_few_rows and work <= CHEAP_WORK else 1
-    patience = patience if k < MANY_COMPONENTS else min(patience, FEW_REPAIRS)
+    if k >= MANY_COMPONENTS:
+        patience = min(patience, FEW_REPAIRS if sample is None else FEW_REPAIRS_OF_SAMPLE)
     if many_columns and k < MANY_COMPONENTS:
         starts, patience = runs + 1, patience // 2
     most = starts + min(MOST_REPAIRS + k, runs * max(k, 8) // 3)
