@@ -13,6 +13,7 @@ import numpy as np
 from jaxem.core.control import is_concrete
 from jaxem.core.data import Reread
 from jaxem.core.linear import Linear
+from jaxem.core.pytree import nodes_where
 
 _SAMPLE = 4096  # rows, or four for each column
 _MARGIN = 3  # times ε: a little over the rounding at which a `Basis` gives a column up
@@ -25,7 +26,7 @@ def check_designs(model: Any, reread: Reread, dtype: Any) -> None:
 
     The shapes of the data have been checked.
     """
-    if dtype != np.float32 or not any(map(_is_linear, jax.tree.leaves(model, _is_linear))):
+    if dtype != np.float32 or not nodes_where(lambda node: isinstance(node, Linear), model):
         return
     with jax.enable_x64(True):
         data = reread()
@@ -37,10 +38,6 @@ def check_designs(model: Any, reread: Reread, dtype: Any) -> None:
                 "how it differs from a constant and the columns before it. Subtract an offset before taking powers "
                 "or products, drop the column, or enable x64: jax.config.update('jax_enable_x64', True)."
             )
-
-
-def _is_linear(node: Any) -> bool:
-    return isinstance(node, Linear)
 
 
 def _parts(owner: Any, x: Any) -> Iterator[tuple[Any, Any]]:

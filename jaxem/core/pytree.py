@@ -127,3 +127,8 @@ def cast(tree: T, dtype: Any) -> T:
 def epsilon(like: Any) -> float:
     """The spacing of floats at 1, for an array or a dtype."""
     return float(jnp.finfo(like).eps)
+
+
+def nodes_where(test: Callable[[Any], bool], tree: Tree) -> list[Any]:
+    """The outermost nodes of the tree that pass the test."""
+    return [node for node in jax.tree.leaves(tree, is_leaf=test) if test(node)]

@@ -8,12 +8,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.core.kernel import Stats
-from jaxem.core.pytree import Node, epsilon
+from jaxem.core.pytree import Node, epsilon, nodes_where
 from jaxem.core.rows import across
 
 FEWEST_OBSERVATIONS = 8  # fewer values than this may lie on a grid by chance
@@ -92,17 +91,10 @@ def variance_floor(stats: Stats, min_variance: Any = None) -> Array | None:
 
 def shares_floor(model: Node) -> bool:
     """Whether a family in the model applies the smallest of its columns' floors to all of them."""
-
-    def shares(node: Any) -> bool:
-        return getattr(node, "has_one_floor", False)
-
-    return any(map(shares, jax.tree.leaves(model, is_leaf=shares)))
+    return bool(nodes_where(lambda node: getattr(node, "has_one_floor", False), model))
 
 
 def chosen_floors(model: Node) -> list[Any]:
     """Every `min_variance` that the user gave to a family in the model."""
-
-    def has_floor(node: Any) -> bool:
-        return getattr(node, "min_variance", None) is not None
-
-    return [node.min_variance for node in jax.tree.leaves(model, is_leaf=has_floor) if has_floor(node)]
+    families = nodes_where(lambda node: getattr(node, "min_variance", None) is not None, model)
+    return [family.min_variance for family in families]
