@@ -10,7 +10,7 @@ import pygmmis
 import jaxem
 from benchmarks.peers import problem
 from benchmarks.timing import per_iteration, table
-from jaxem.families.gaussian_structures import CODES
+from jaxem.families.gaussian.structures import CODES
 
 CASES = {
     (200_000, 8, 8): {

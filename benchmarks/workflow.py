@@ -12,10 +12,10 @@ from sklearn.mixture import GaussianMixture
 import jaxem
 from benchmarks.peers import problem
 from benchmarks.timing import seconds, table, warm
-from jaxem.families.gaussian_structures import CODES
+from jaxem.families.gaussian.structures import CODES
 
 KEY = jax.random.key(0)
-FAITHFUL = Path(__file__).parents[1] / "tests" / "data" / "faithful.csv"
+FAITHFUL = Path(__file__).parents[1] / "tests" / "datasets" / "faithful.csv"
 
 
 def timed_select(models, x):

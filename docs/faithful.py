@@ -7,7 +7,7 @@ import numpy as np
 
 import jaxem
 
-x = np.loadtxt(Path(__file__).parents[1] / "tests/data/faithful.csv", delimiter=",", skiprows=1)
+x = np.loadtxt(Path(__file__).parents[1] / "tests/datasets/faithful.csv", delimiter=",", skiprows=1)
 model = jaxem.Mixture(jaxem.Gaussian(), 2)
 result = jaxem.fit(model, x, key=jax.random.key(0))
 print(f"converged: {result.converged}, log-likelihood: {result.log_likelihood:.2f}")

@@ -5,12 +5,12 @@ from typing import Any
 
 from jaxem import priors
 from jaxem.algorithms.annealed import Annealed
-from jaxem.algorithms.base import Algorithm, State
 from jaxem.algorithms.em import EM
 from jaxem.algorithms.gradient import Gradient
 from jaxem.algorithms.hard import Hard
 from jaxem.algorithms.incremental import Incremental
 from jaxem.algorithms.online import Online
+from jaxem.algorithms.partial import partial_m_step
 from jaxem.algorithms.quasi_newton import QuasiNewton
 from jaxem.algorithms.sparse import Sparse
 from jaxem.algorithms.squarem import Squarem
@@ -22,30 +22,26 @@ from jaxem.analysis.criteria import aic, bic, icl
 from jaxem.analysis.errors import standard_errors
 from jaxem.analysis.selection import select
 from jaxem.analysis.summary import summary
-from jaxem.core.data import Data, pad
-from jaxem.core.family import Estimate, Family
-from jaxem.core.kernel import Kernel
-from jaxem.core.model import Model, Statistics, Update
-from jaxem.core.pytree import Params
-from jaxem.families.bernoulli import Bernoulli
-from jaxem.families.beta import Beta
-from jaxem.families.binomial import Binomial
-from jaxem.families.categorical import Categorical
+from jaxem.data.arrays import Data, pad
+from jaxem.families.columnwise.bernoulli import Bernoulli
+from jaxem.families.columnwise.beta import Beta
+from jaxem.families.columnwise.binomial import Binomial
+from jaxem.families.columnwise.exponential import Exponential
+from jaxem.families.columnwise.gamma import Gamma
+from jaxem.families.columnwise.log_normal import LogNormal
+from jaxem.families.columnwise.negative_binomial import NegativeBinomial
+from jaxem.families.columnwise.poisson import Poisson
+from jaxem.families.columnwise.uniform import Uniform
 from jaxem.families.custom import CustomFamily
-from jaxem.families.exponential import Exponential
-from jaxem.families.factor_analyzer import FactorAnalyzer
-from jaxem.families.gamma import Gamma
-from jaxem.families.gaussian import Gaussian
-from jaxem.families.glm import LogisticRegression, PoissonRegression
-from jaxem.families.linear_regression import LinearRegression
-from jaxem.families.log_normal import LogNormal
-from jaxem.families.multinomial import Multinomial
-from jaxem.families.negative_binomial import NegativeBinomial
-from jaxem.families.noisy_gaussian import NoisyGaussian
-from jaxem.families.poisson import Poisson
+from jaxem.families.elliptical.factor_analyzer import FactorAnalyzer
+from jaxem.families.elliptical.noisy_gaussian import NoisyGaussian
+from jaxem.families.elliptical.student_t import StudentT
+from jaxem.families.gaussian.family import Gaussian
 from jaxem.families.product import Product
-from jaxem.families.student_t import StudentT
-from jaxem.families.uniform import Uniform
+from jaxem.families.regression.glm import LogisticRegression, PoissonRegression
+from jaxem.families.regression.linear import LinearRegression
+from jaxem.families.simplex.categorical import Categorical
+from jaxem.families.simplex.multinomial import Multinomial
 from jaxem.families.von_mises_fisher import VonMisesFisher
 from jaxem.fitting.fit import fit, init
 from jaxem.fitting.result import FitWarning, Flaw, Result, Status
@@ -55,12 +51,19 @@ from jaxem.models.custom import CustomModel
 from jaxem.models.gates import CustomGate, GroupGate, LinearGate
 from jaxem.models.hmm import HMM
 from jaxem.models.mixture import Mixture
-from jaxem.partial import partial_m_step
+from jaxem.numerics.pytree import Params
+from jaxem.protocols.algorithm import Algorithm, State
+from jaxem.protocols.family import Estimate, Family, Kernel
+from jaxem.protocols.gate import Gate
+from jaxem.protocols.model import Model, Statistics, Update
 from jaxem.steps import (
     e_step,
+    filtered,
+    forecast,
     free_energy,
     free_energy_terms,
     kl_gap,
+    latent_mean,
     log_prob,
     m_step,
     maximize,
@@ -100,6 +103,7 @@ __all__ = [
     "FitWarning",
     "Flaw",
     "Gamma",
+    "Gate",
     "Gaussian",
     "Gradient",
     "GroupGate",
@@ -140,14 +144,17 @@ __all__ = [
     "e_step",
     "encode",
     "family_for",
+    "filtered",
     "fit",
     "fit_stream",
+    "forecast",
     "free_energy",
     "free_energy_terms",
     "icl",
     "impute",
     "init",
     "kl_gap",
+    "latent_mean",
     "likelihood_ratio_test",
     "load",
     "log_prob",

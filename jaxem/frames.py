@@ -8,18 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxem.core.data import Data
-from jaxem.core.entry import read
-from jaxem.core.family import Family
-from jaxem.core.frames import Source, sources
-from jaxem.core.model import Model
-from jaxem.core.names import names_in
-from jaxem.core.pytree import Tree
-from jaxem.families.bernoulli import Bernoulli
-from jaxem.families.categorical import Categorical
-from jaxem.families.frame import FrameFamily
-from jaxem.families.frame_columns import FEW_LEVELS, Column, check_categories, levels_of
-from jaxem.families.gaussian import Gaussian
+from jaxem.data.arrays import Data
+from jaxem.data.frames import Source, sources
+from jaxem.data.names import names_in
+from jaxem.entry import read
+from jaxem.families.columnwise.bernoulli import Bernoulli
+from jaxem.families.frame import FEW_LEVELS, Column, FrameFamily, check_categories, levels_of
+from jaxem.families.gaussian.family import Gaussian
+from jaxem.families.simplex.categorical import Categorical
+from jaxem.numerics.pytree import Tree
+from jaxem.protocols.family import Family
+from jaxem.protocols.model import Model
 
 
 def family_for(

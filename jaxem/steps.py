@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.core.control import compiled
-from jaxem.core.data import as_arrays
-from jaxem.core.entry import as_key, call, is_false
-from jaxem.core.family import Values, any_in_row
-from jaxem.core.latent import ComponentModel, Terms
-from jaxem.core.model import Model, Statistics
-from jaxem.core.options import positive_integer
-from jaxem.core.pytree import Tree, cast, same_shapes
-from jaxem.core.rows import Rows, across
-from jaxem.core.tiling import Use, few_maxima
+from jaxem.data.arrays import as_arrays
+from jaxem.data.rows import Rows
+from jaxem.data.tiling import Use, few_maxima
+from jaxem.entry import as_key, call, is_false
+from jaxem.numerics.checks import any_in_row, positive_integer
+from jaxem.numerics.control import across, compiled
+from jaxem.numerics.pytree import Tree, cast, same_shapes
+from jaxem.protocols.components import ComponentModel, Terms
+from jaxem.protocols.family import Values
+from jaxem.protocols.model import Model, Statistics
 
 T = TypeVar("T")
 
@@ -84,6 +84,25 @@ def log_prob(model: Model, params: Tree, data: Any) -> Array:
 def predict(model: ComponentModel, params: Tree, data: Any) -> Array:
     """(n,) the most probable component of each row."""
     return call(_predict, require_components(model, "predict"), params, data, local=True, use=Use.EACH, pads=True)
+
+
+def latent_mean(model: Model, params: Tree, data: Any) -> Array:
+    """The posterior mean of a continuous hidden variable: a denoised row, factor scores, or a smoothed state."""
+    return call(_latent_mean, require_rows(model, "latent_mean"), params, data, local=True, use=Use.EACH)
+
+
+def filtered(model: Model, params: Tree, data: Any) -> Tree:
+    """The distribution of each step's state given that step and the earlier ones: (n, t, k) for an HMM."""
+    return call(_filtered, require_rows(model, "filtered"), params, data, local=True, use=Use.EACH, pads=True)
+
+
+def forecast(model: Model, params: Tree, data: Any, steps: int, *, given: Any = None) -> Any:
+    """A `Distribution` of each of the next `steps` observations of each sequence, with batch shape (n, steps).
+
+    `given` holds what the model conditions on at those steps, such as covariates or inputs.
+    """
+    forecasts = _forecast(positive_integer(steps, "steps"))
+    return call(forecasts, require_rows(model, "forecast"), params, data, as_arrays(given, "given"), use=Use.EACH)
 
 
 def sample(model: ComponentModel, params: Tree, n: int, *, key: Array, given: Any = None) -> tuple[Tree, Array]:
@@ -179,7 +198,7 @@ def _holding_q(function: Callable[..., T]) -> Callable[..., tuple[T, Array]]:
         def marked(leaf: Array) -> Array:
             return jnp.where(sound, leaf, jnp.nan) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
-        return jax.tree.map(marked, function(model, params, rows.given(q), *args)), sound
+        return jax.tree.map(marked, function(model, params, rows.with_q(q), *args)), sound
 
     return run
 
@@ -220,6 +239,19 @@ def _log_prob(model: Model, params: Tree, rows: Rows) -> Array:
 
 def _predict(model: ComponentModel, params: Tree, rows: Rows) -> Array:
     return model.predict(params, rows)
+
+
+def _latent_mean(model: Model, params: Tree, rows: Rows) -> Array:
+    return model.latent_mean(params, rows)
+
+
+def _filtered(model: Model, params: Tree, rows: Rows) -> Tree:
+    return model.filtered(params, rows)
+
+
+@functools.cache
+def _forecast(steps: int) -> Callable[..., Any]:
+    return lambda model, params, rows, given: model.forecast(params, rows, steps, given)
 
 
 def _m_step(model: ComponentModel, params: Tree, rows: Rows) -> Tree:

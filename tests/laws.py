@@ -21,7 +21,7 @@ from numpy.testing import assert_allclose
 from scipy.special import logsumexp, softmax
 
 import jaxem
-from jaxem.core.pytree import cast
+from jaxem.numerics.pytree import cast
 
 WEIGHTS = np.array([0.4, 0.6])
 N = 2000

@@ -15,12 +15,14 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = sorted((ROOT / "jaxem").rglob("*.py"))
 LAYERS = [
-    ["core"],
-    ["priors"],
+    ["numerics"],
+    ["data"],
+    ["protocols"],
+    ["priors", "iterative", "entry"],
     ["families"],
     ["models"],
     ["steps"],
-    ["algorithms", "partial"],
+    ["algorithms"],
     ["fitting"],
     ["frames"],
     ["analysis"],

@@ -9,7 +9,7 @@ from scipy.special import logsumexp, softmax, xlogy
 from scipy.stats import multivariate_normal
 
 import jaxem
-from jaxem.core.linalg import invert_unit_lower, ldl
+from jaxem.numerics.linalg import invert_unit_lower, ldl
 
 structures = pytest.mark.parametrize("structure", ["full", "tied", "diag", "spherical"])
 

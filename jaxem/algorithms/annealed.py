@@ -5,15 +5,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.algorithms.reassigned import Explorer
-from jaxem.core.assign import softmax
-from jaxem.core.control import is_concrete
-from jaxem.core.model import Update
-from jaxem.core.options import positive_integer
-from jaxem.core.pytree import Tree
-from jaxem.core.rows import Rows
-from jaxem.core.rowwise import RowwiseModel
-from jaxem.core.tiling import Tile
+from jaxem.algorithms.exploring import Explorer
+from jaxem.data.rows import Rows
+from jaxem.data.tiling import Tile
+from jaxem.numerics.checks import positive_integer
+from jaxem.numerics.control import is_concrete
+from jaxem.numerics.pytree import Tree
+from jaxem.numerics.simplex import softmax
+from jaxem.protocols.model import Update
+from jaxem.protocols.rowwise import RowwiseModel
 
 
 class Annealed(Explorer):

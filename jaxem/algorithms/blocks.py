@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.core.model import Model
-from jaxem.core.rows import Rows
+from jaxem.data.rows import Rows
+from jaxem.protocols.model import Model
 
 
-def deal(model: Model, rows: Rows, count: int, turn: Array | int = 0) -> Rows:
-    """The rows as `count` blocks on a leading axis, dealt differently for each `turn`.
+def deal(model: Model, rows: Rows, count: int, epoch: Array | int = 0) -> Rows:
+    """The rows as `count` blocks on a leading axis, dealt differently for each `epoch`.
 
     Each run of `count` neighbours gives one row to every block, starting from a pseudo-random block.
     So every block resembles the whole, also if the rows are sorted or periodic, and nothing needs sorting.
     """
     size = -(-rows.size // count)
-    first = jax.random.randint(jax.random.fold_in(jax.random.key(0), turn), (size,), 0, count)
+    first = jax.random.randint(jax.random.fold_in(jax.random.key(0), epoch), (size,), 0, count)
     index = count * jnp.arange(size) + (jnp.arange(count)[:, None] + first) % count
     blocks = jax.tree.map(lambda leaf: leaf[jnp.minimum(index, rows.size - 1)], rows.data())
     blocks = blocks.replace(weights=jnp.where(index < rows.size, blocks.weights, 0))

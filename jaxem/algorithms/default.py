@@ -1,19 +1,18 @@
 """Which algorithm a fit runs."""
 
-from jaxem.algorithms.base import Algorithm
 from jaxem.algorithms.em import EM
 from jaxem.algorithms.monte_carlo import MonteCarlo
 from jaxem.algorithms.quasi_newton import QuasiNewton
 from jaxem.algorithms.squarem import Squarem
-from jaxem.core.iterative import is_iterative
-from jaxem.core.model import Model
+from jaxem.protocols.algorithm import Algorithm
+from jaxem.protocols.model import Model
 
 
 def default_algorithm(model: Model) -> Algorithm:
-    if isinstance(model, Model) and (model.draws or not model.has_likelihood):
+    if model.draws or not model.has_likelihood:
         return EM()  # an extrapolation would magnify the noise, or could not be checked
     # Where the M-step is a search, one search on the likelihood itself beats a search after each E-step.
-    return QuasiNewton() if is_iterative(model) else Squarem()
+    return QuasiNewton() if model.iterative else Squarem()
 
 
 def with_draws(model: Model, algorithm: Algorithm) -> Algorithm:

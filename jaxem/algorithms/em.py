@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from jaxem.algorithms.base import Algorithm, State
-from jaxem.algorithms.pace import after_em_steps
-from jaxem.core.control import compiled
-from jaxem.core.model import Model
+from jaxem.numerics.control import compiled
+from jaxem.protocols.algorithm import Algorithm, State, after_em_steps
+from jaxem.protocols.model import Model
 
 
 class EM(Algorithm):

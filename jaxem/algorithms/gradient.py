@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxem.algorithms.base import Algorithm, State
 from jaxem.algorithms.blocks import deal
-from jaxem.core.control import compiled
-from jaxem.core.descent import Point
-from jaxem.core.latent import ComponentModel
-from jaxem.core.model import Model, Statistics, Update
-from jaxem.core.options import positive_integer
-from jaxem.core.pytree import Node, Tree, epsilon, select, static, subtract, zeros_like
-from jaxem.core.rows import Rows
-from jaxem.partial import Descent, Landscape, Objective, has_line_search, learns_curvature
+from jaxem.algorithms.partial import Descent, Landscape, Objective, has_line_search, learns_curvature
+from jaxem.data.rows import Rows
+from jaxem.numerics.checks import positive_integer
+from jaxem.numerics.control import compiled
+from jaxem.numerics.lbfgs import Point
+from jaxem.numerics.pytree import Node, Tree, epsilon, static, subtract, tree_where, zeros_like
+from jaxem.protocols.algorithm import Algorithm, State
+from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.model import Model, Statistics, Update
 
 _SLOWNESS = 300  # an optimizer's path does not show the rate of EM, so a slow one is assumed
 
@@ -167,23 +167,23 @@ def _with_trend(old: State, new: State) -> State:
 
 def _judged(state: State, land: Landscape, rows: Any, step: Tree, gradient: Tree, decays: Any, passes: int) -> State:
     """The state after a step on all rows, with what a full M-step would have gained."""
-    model, chart, start, full = land.model, land.chart, land.params, land.full
+    model, preconditioner, start, full = land.model, land.preconditioner, land.params, land.full
     params = land.arrive(step)
     # A network has no M-step to compare with, so its gradient stands in.
-    wanted = chart.merge_plain(gradient, subtract(full.params, start))
+    wanted = preconditioner.merge_plain(gradient, subtract(full.params, start))
     rounding = jax.tree.map(lambda leaf: epsilon(leaf) * jnp.abs(leaf), start)
     changes = jax.tree.map(lambda *parts: jnp.stack(parts), wanted, subtract(params, start), rounding)
-    length_of = model.ruler(start, rows, chart)
+    length_of = model.ruler(start, rows, preconditioner)
     gain, moved, blur = jax.vmap(lambda change: length_of(change, full.shares))(changes)
     # The slope vanishes as a probability or rate sinks to 0, so an optimizer would never arrive. There the step
     # is far shorter when measured from its end, and closed forms take over once little is left to gain.
-    from_end = model.ruler(chart.merge(full.params, start), rows, chart)(wanted, full.shares)
-    sinking = (from_end < 0.75 * gain) & (gain * rows.observations < 1)
-    params = select(sinking, chart.merge(full.params, params), params)
-    noise = full.noise * rows.total / rows.observations  # a row may be a whole sequence
+    from_end = model.ruler(preconditioner.merge(full.params, start), rows, preconditioner)(wanted, full.shares)
+    sinking = (from_end < 0.75 * gain) & (gain * rows.effective_size < 1)
+    params = tree_where(sinking, preconditioner.merge(full.params, params), params)
+    noise = full.rounding_error * rows.total / rows.effective_size  # a row may be a whole sequence
     # Weight decay leaves the maximum, and comes to rest where F could still fall.
     left = jnp.where(decays, jnp.maximum(gain, moved), gain)
     remaining = jnp.where(left > 4 * (blur + noise**2), _SLOWNESS * left, 0)
     stands = jnp.where(decays, jnp.all(ravel_pytree(step)[0] == 0), moved < 1e-4 * gain)
-    stalled = stands & (remaining * rows.observations > 0.003)
+    stalled = stands & (remaining * rows.effective_size > 0.003)
     return state.after(full.replace(params=params), gain, passes).replace(remaining=remaining, stalled=stalled)

@@ -5,15 +5,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.algorithms.base import Algorithm, State
-from jaxem.algorithms.pace import after_em_steps
-from jaxem.algorithms.reassigned import require_rowwise
-from jaxem.core.assign import arg_max
-from jaxem.core.control import compiled
-from jaxem.core.model import Model
-from jaxem.core.pytree import Tree
-from jaxem.core.rows import across
-from jaxem.core.tiling import Tile
+from jaxem.algorithms.exploring import require_rowwise
+from jaxem.data.tiling import Tile
+from jaxem.numerics.control import across, compiled
+from jaxem.numerics.pytree import Tree
+from jaxem.numerics.simplex import arg_max
+from jaxem.protocols.algorithm import Algorithm, State, after_em_steps
+from jaxem.protocols.model import Model
 
 
 class Hard(Algorithm):

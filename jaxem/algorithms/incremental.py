@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.algorithms.base import Algorithm, State
 from jaxem.algorithms.blocks import deal, require_statistics
-from jaxem.algorithms.pace import after_em_steps
-from jaxem.core.control import compiled, when
-from jaxem.core.model import Statistics, Update
-from jaxem.core.options import positive_integer
-from jaxem.core.pytree import Node, Tree, select, static, zeros_like
-from jaxem.core.rows import Rows
+from jaxem.data.rows import Rows
+from jaxem.numerics.checks import positive_integer
+from jaxem.numerics.control import compiled, when
+from jaxem.numerics.pytree import Node, Tree, static, tree_where, zeros_like
+from jaxem.protocols.algorithm import Algorithm, State, after_em_steps
+from jaxem.protocols.model import Statistics, Update
 
 _SHRINKAGE = 64  # the anchor moves up whenever the gain has shrunk by this factor
 
@@ -65,7 +64,7 @@ class Incremental(Algorithm):
     def step(self, model: Any, state: State, rows: Any) -> State:
         start, memory = state.params, state.memory
         count, anchoring = len(memory.blocks.total), memory.stale
-        anchor = select(anchoring, start, memory.anchor)
+        anchor = tree_where(anchoring, start, memory.anchor)
 
         def visit(carry: tuple[Update, Statistics], turn: Any) -> tuple[tuple[Update, Statistics], Any]:
             (update, earlier), (block, later, last) = carry, turn
@@ -94,8 +93,12 @@ class Incremental(Algorithm):
         )
         # A sweep lowers the bound, which need not lower the objective. If it did not, a plain step takes its place.
         undone = state.replace(params=memory.checked, passes=new.passes, memory=memory.replace(stale=jnp.array(True)))
-        rose = ~anchoring & (update.energy > state.energy + state.noise + update.noise) & ~jnp.any(state.floored > 0)
-        return select(rose, undone, new)
+        rose = (
+            ~anchoring
+            & (update.energy > state.energy + state.noise + update.rounding_error)
+            & ~jnp.any(state.floored > 0)
+        )
+        return tree_where(rose, undone, new)
 
 
 def _sum_of_later(leaf: Array) -> Array:

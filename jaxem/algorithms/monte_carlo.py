@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxem.algorithms.base import Algorithm, State
-from jaxem.core.control import compiled
-from jaxem.core.model import Model
-from jaxem.core.pytree import Node, Tree, subtract
+from jaxem.numerics.control import compiled
+from jaxem.numerics.pytree import Node, Tree, subtract
+from jaxem.protocols.algorithm import Algorithm, State
+from jaxem.protocols.model import Model
 
 _FIRST_WINDOW = 16  # steps
 

@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.algorithms.base import Algorithm, State
 from jaxem.algorithms.blocks import deal, require_statistics
-from jaxem.algorithms.pace import after_em_steps
-from jaxem.core.control import compiled, when
-from jaxem.core.model import Statistics, Update
-from jaxem.core.options import positive_integer
-from jaxem.core.pytree import Node, Tree, select, static, zeros_like
-from jaxem.core.rows import Rows
+from jaxem.data.rows import Rows
+from jaxem.numerics.checks import positive_integer
+from jaxem.numerics.control import compiled, when
+from jaxem.numerics.pytree import Node, Tree, static, tree_where, zeros_like
+from jaxem.protocols.algorithm import Algorithm, State, after_em_steps
+from jaxem.protocols.model import Statistics, Update
 
 
 def _power_decay(count: Array) -> Array:
@@ -89,7 +88,7 @@ class Online(Algorithm):
 
         def visit(window: Window, batch: Rows) -> tuple[Window, tuple[Array, Array]]:
             window, stats = self.absorb(model, window, batch, rows.total, most=count)
-            return window, (stats.log_likelihood, stats.noise)
+            return window, (stats.log_likelihood, stats.rounding_error)
 
         batches = deal(model, rows, count, state.memory.count)
         window, totals = lax.scan(visit, self.reopen(state), batches)
@@ -104,8 +103,8 @@ class Online(Algorithm):
     ) -> State:
         """The state after an epoch of `count` batches, from the sums of their log-likelihoods and noise."""
         energy = -(log_likelihood + model.log_prior(state.params)) / total
-        update = window.update.replace(energy=energy, noise=noise / total)
-        stalled = energy > state.energy - 2 * update.noise
+        update = window.update.replace(energy=energy, rounding_error=noise / total)
+        stalled = energy > state.energy - 2 * update.rounding_error
         brake = jnp.maximum(jnp.where(stalled, window.brake / 2, window.brake), 0.5 / count)
         return after_em_steps(model, state, update, None).replace(memory=window.replace(brake=brake))
 
@@ -137,7 +136,7 @@ class Online(Algorithm):
             about = window.anchor if model.anchored else window.update.params
             update = model.maximize(about, jax.tree.map(lambda s: s * (total / stats.weight), stats))
             full = model.can_maximize(update.shares, rows, batch) | overdue
-            return window.replace(update=select(full, update, window.update), full=full)
+            return window.replace(update=tree_where(full, update, window.update), full=full)
 
         overdue = size >= (64 * span if most is None else most)
         window = window.replace(stats=stats, size=size, rows=rows, age=window.age + 1, count=window.count + 1)

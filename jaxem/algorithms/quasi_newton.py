@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxem.algorithms.base import Algorithm, State
-from jaxem.core.control import compiled, when
-from jaxem.core.iterative import is_iterative, propose, search
-from jaxem.core.model import Model, Update
-from jaxem.core.options import positive_integer
-from jaxem.core.pytree import Node, Tree, epsilon, select, static, subtract
-from jaxem.core.secants import Secants
+from jaxem.iterative import propose, search
+from jaxem.numerics.checks import positive_integer
+from jaxem.numerics.control import compiled, when
+from jaxem.numerics.lbfgs import Secants
+from jaxem.numerics.pytree import Node, Tree, epsilon, static, subtract, tree_where
+from jaxem.protocols.algorithm import Algorithm, State
+from jaxem.protocols.model import Model, Update
 
 _RETREAT = 0.3
 _MOST_PASSES = 3  # a trial, a shorter one, and the plain step
@@ -100,7 +100,7 @@ class QuasiNewton(Algorithm):
         state = State.before(model, params, rows)
         unknown = Update(state.params, state.energy, state.noise, state.shares, state.floored, jnp.array(False))
         zeros, one = jnp.zeros_like(ravel_pytree(state.params)[0]), jnp.ones_like(state.energy)
-        centred, no = model.centred(rows) if is_iterative(model) else None, jnp.array(False)
+        centred, no = model.centred(rows) if model.iterative else None, jnp.array(False)
         here = _Point(zeros, unknown, zeros, zeros, state.energy, None if centred is None else zeros > 0, ~no)
         secants = Secants.none(self.memory, zeros)
         return state.replace(memory=_Memory(here, secants, zeros, one, one, one, one, one, no, no, centred))
@@ -110,7 +110,7 @@ class QuasiNewton(Algorithm):
         start, unflatten = ravel_pytree(state.params)
         # A model without components measures relative changes over ε. Here a length of 1 must be a long step.
         unit = 1 if model.num_components else epsilon(start)
-        iterative = is_iterative(model)
+        iterative = model.iterative
 
         def attempt(carry: tuple[_Memory, Update, Array, Array]) -> tuple[_Memory, Update, Array, Array]:
             memory, opening, passes, _ = carry
@@ -122,8 +122,8 @@ class QuasiNewton(Algorithm):
             memory = lax.cond(accepted, lambda: _aim(_move_to(memory, point), squared_length), lambda: _retreat(memory))
             goes_on = fresh | ~accepted
             if iterative:
-                goes_on |= carry[0].returns | (point.length * memory.promise * rows.observations > _NEAR)
-            return memory, select(fresh, point.update, opening), passes + 1, goes_on
+                goes_on |= carry[0].returns | (point.length * memory.promise * rows.effective_size > _NEAR)
+            return memory, tree_where(fresh, point.update, opening), passes + 1, goes_on
 
         # One loop makes all the passes, so that the pass is compiled once.
         carry = (state.memory, state.memory.here.update, state.passes, jnp.array(True))
@@ -132,7 +132,7 @@ class QuasiNewton(Algorithm):
 
         here = memory.here
         fall = opening.energy - here.update.energy
-        gain = jnp.minimum(here.length / unit, jnp.maximum(fall, 16 * opening.noise))
+        gain = jnp.minimum(here.length / unit, jnp.maximum(fall, 16 * opening.rounding_error))
         # A leap along a floor may end just under it, which an M-step never does.
         settled = jnp.any(here.update.floored > 0)
         if iterative:  # a proposal is not taken, but it reports a broken gradient by NaN
@@ -140,8 +140,10 @@ class QuasiNewton(Algorithm):
         return state.replace(
             params=unflatten(jnp.where(settled, ravel_pytree(here.update.params)[0], here.position)),
             energy=opening.energy,
-            noise=opening.noise,
-            remaining=jnp.maximum(gain * jnp.maximum(memory.promise, memory.slowness), fall - 2 * opening.noise),
+            noise=opening.rounding_error,
+            remaining=jnp.maximum(
+                gain * jnp.maximum(memory.promise, memory.slowness), fall - 2 * opening.rounding_error
+            ),
             gain=gain,
             passes=passes,
             shares=here.update.shares,
@@ -159,11 +161,11 @@ def _visit(
         update = plain = model.update(params, rows)
         ruler, proposed, sure = model.ruler(*lax.stop_gradient((params, rows))), None, jnp.array(True)
     else:
-        update, chart, _ = propose(centred, params, rows)
-        held = lax.stop_gradient((centred, params, rows, update, chart))
+        update, preconditioner, _ = propose(centred, params, rows)
+        held = lax.stop_gradient((centred, params, rows, update, preconditioner))
         ruler = centred.ruler(held[1], held[2], held[4])
-        proposed = ravel_pytree(chart.informed(jax.tree.map(jnp.ones_like, params)))[0] > 0
-        misfit = ruler(chart.informed(subtract(update.params, params)), update.shares) > _MISFIT
+        proposed = ravel_pytree(preconditioner.informed(jax.tree.map(jnp.ones_like, params)))[0] > 0
+        misfit = ruler(preconditioner.informed(subtract(update.params, params)), update.shares) > _MISFIT
         timid = (memory.radius >= 1) & (memory.fraction < _TIMID)
         sure = memory.returns | misfit | timid
         plain = update.replace(params=when(sure, lambda _: search(*held, _LEFT)[0], update.params))
@@ -179,7 +181,7 @@ def _visit(
 def _is_acceptable(memory: _Memory, point: _Point) -> Array:
     """Whether F is no higher at `point`. After an M-step it always is."""
     here = memory.here
-    rise, noise = point.update.energy - here.update.energy, here.update.noise
+    rise, noise = point.update.energy - here.update.energy, here.update.rounding_error
     # Where rounding hides the change in F, the slopes at both ends of the step still show it.
     downhill = (point.position - here.position) @ (point.gradient + here.gradient) <= 0
     # Only an M-step may lead onto a floor: a leap could land under it.
@@ -192,13 +194,13 @@ def _is_acceptable(memory: _Memory, point: _Point) -> Array:
 def _move_to(memory: _Memory, point: _Point) -> _Memory:
     """Accept the trial, and learn the curvature along it."""
     here, secants = memory.here, memory.secants
-    step, turn, change = point.position - here.position, point.move - here.move, point.gradient - here.gradient
+    step, move_change, change = point.position - here.position, point.move - here.move, point.gradient - here.gradient
     expected, curvature = lax.stop_gradient((-memory.fraction * (step @ here.gradient), step @ change))
 
     # Powell's damping: curvature is taken as at least a fifth of what was expected, so on a plateau steps grow.
     least = 0.2 * expected
     doubt = jnp.where(curvature < least, (least - curvature) / (expected - curvature), 0)
-    turn = (1 - doubt) * turn - doubt * memory.fraction * here.move
+    move_change = (1 - doubt) * move_change - doubt * memory.fraction * here.move
     change = (1 - doubt) * change - doubt * memory.fraction * here.gradient
     curvature = jnp.maximum(curvature, least)
 
@@ -208,7 +210,7 @@ def _move_to(memory: _Memory, point: _Point) -> _Memory:
         telling &= ~point.sure
     return memory.replace(
         here=point,
-        secants=lax.cond(telling, lambda: secants.add(step, turn, change, curvature), secants.forgotten),
+        secants=lax.cond(telling, lambda: secants.add(step, move_change, change, curvature), secants.forgotten),
         radius=jnp.minimum(jnp.maximum(memory.radius, 2 * memory.reach), 1),
         slowness=jnp.maximum(jnp.where(telling, memory.reach**2 / curvature, 1), 0.9 * memory.slowness),
         retreated=jnp.array(False),
@@ -224,7 +226,7 @@ def _aim(memory: _Memory, squared_length: Callable[[Array], Array]) -> _Memory:
     fraction = jnp.where(whole > memory.radius, memory.radius / whole, 1)
     promise = lax.stop_gradient(-(here.gradient @ step) / here.length)
     leap = memory.replace(trial=here.position + fraction * step, reach=fraction * whole, fraction=fraction)
-    memory = select(memory.secants.count == 0, _plain(memory), leap)
+    memory = tree_where(memory.secants.count == 0, _plain(memory), leap)
     return memory.replace(promise=jnp.where(promise > 1, promise, 1))
 
 
@@ -234,9 +236,9 @@ def _retreat(memory: _Memory) -> _Memory:
     trial, fraction = here + _RETREAT * (memory.trial - here), _RETREAT * memory.fraction
     shorter = memory.replace(trial=trial, reach=reach, fraction=fraction, radius=reach, retreated=jnp.array(True))
     if memory.here.proposed is None:
-        return select(memory.retreated, _plain(memory), shorter)
+        return tree_where(memory.retreated, _plain(memory), shorter)
     failed, again = memory.secants.count == 0, memory.replace(trial=here, returns=jnp.array(True))
-    return select(failed, again, select(memory.retreated, _plain(memory), shorter))
+    return tree_where(failed, again, tree_where(memory.retreated, _plain(memory), shorter))
 
 
 def _plain(memory: _Memory) -> _Memory:

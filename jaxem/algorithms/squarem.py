@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.algorithms.base import Algorithm, State, resolve
-from jaxem.core.control import any_lane, compiled
-from jaxem.core.model import Model, Update
-from jaxem.core.pytree import Node, Tree, select, subtract
+from jaxem.numerics.control import any_lane, compiled
+from jaxem.numerics.pytree import Node, Tree, subtract, tree_where
+from jaxem.protocols.algorithm import Algorithm, State, resolve
+from jaxem.protocols.model import Model, Update
 
 
 class _Memory(Node):
@@ -51,8 +51,8 @@ class Squarem(Algorithm):
         def visit(phase: Array, carry: Any) -> Any:
             point, first, second, _, alpha, length, _ = carry
             update = model.update(point, rows)
-            first = select((phase == 0) & fresh, update, first)
-            second = select(phase == 1, update, second)
+            first = tree_where((phase == 0) & fresh, update, first)
+            second = tree_where(phase == 1, update, second)
             r = subtract(first.params, start)
             v = subtract(subtract(second.params, first.params), r)
             both = jax.tree.map(lambda *parts: jnp.stack(parts), r, v)
@@ -60,25 +60,25 @@ class Squarem(Algorithm):
             alpha = lax.stop_gradient(jnp.sqrt(jnp.where(bend > 0, length / bend, 1)))
             a = jnp.clip(alpha, 1, memory.cap)
             leap = jax.tree.map(lambda p, r, v: p + 2 * a * r + a * a * v, start, r, v)
-            following = select(phase == 0, first.params, select(phase == 1, leap, update.params))
+            following = tree_where(phase == 0, first.params, tree_where(phase == 1, leap, update.params))
             return following, first, second, update, alpha, length, point
 
-        point = select(fresh, start, memory.ahead.params)
+        point = tree_where(fresh, start, memory.ahead.params)
         carry = (point, memory.ahead, memory.ahead, memory.ahead, memory.cap, memory.cap, point)
         primes = any_lane(fresh)
         carry = lax.fori_loop(0, 4, lambda i, c: lax.cond((i > 0) | primes, visit, lambda _, c: c, i, c), carry)
         _, first, second, last, alpha, length, landed = carry
 
-        accepted = last.energy <= second.energy + second.noise / 2
-        ahead = select(accepted, last, second)
+        accepted = last.energy <= second.energy + second.rounding_error / 2
+        ahead = tree_where(accepted, last, second)
         used = jnp.clip(alpha, 1, memory.cap)
         cap = jnp.where(accepted, jnp.where(alpha >= memory.cap, 4, 1) * memory.cap, jnp.maximum(used / 4, 1))
         slowness = jnp.maximum(alpha, 0.8 * memory.slowness)
-        gain = resolve(first.energy - second.energy, length, first.noise)
-        fall = first.energy - ahead.energy - 2 * first.noise
+        gain = resolve(first.energy - second.energy, length, first.rounding_error)
+        fall = first.energy - ahead.energy - 2 * first.rounding_error
         new = state.after(first, gain, passes=jnp.where(fresh, 4, 3))
         return new.replace(
-            params=select(accepted, landed, first.params),
+            params=tree_where(accepted, landed, first.params),
             remaining=jnp.maximum(gain * slowness, fall),
             shares=ahead.shares,
             floored=ahead.floored,

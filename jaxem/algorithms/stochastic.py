@@ -6,17 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.algorithms.base import State
-from jaxem.algorithms.reassigned import Explorer
-from jaxem.core.assign import softmax
-from jaxem.core.control import is_concrete
-from jaxem.core.entry import as_key
-from jaxem.core.model import Model, Update
-from jaxem.core.options import positive_integer
-from jaxem.core.pytree import Tree, select
-from jaxem.core.rows import Rows
-from jaxem.core.rowwise import RowwiseModel
-from jaxem.core.tiling import Tile
+from jaxem.algorithms.exploring import Explorer
+from jaxem.data.rows import Rows
+from jaxem.data.tiling import Tile
+from jaxem.entry import as_key
+from jaxem.numerics.checks import positive_integer
+from jaxem.numerics.control import is_concrete
+from jaxem.numerics.pytree import Tree, tree_where
+from jaxem.numerics.simplex import softmax
+from jaxem.protocols.algorithm import State
+from jaxem.protocols.model import Model, Update
+from jaxem.protocols.rowwise import RowwiseModel
 
 
 class Stochastic(Explorer):
@@ -59,8 +59,8 @@ class Stochastic(Explorer):
 
         update = model.update(params, rows, draw)
         # A component that a draw leaves with a handful of rows would collapse for good, so that draw is void.
-        least = model.family.min_rows(jax.eval_shape(model.units, rows).x)
+        least = model.family.min_rows(jax.eval_shape(model.observations, rows).x)
         shares = update.shares[: model.k]
         shrunk = shares < 0.99 * jnp.exp(model.log_shares(params))
-        starved = jnp.any(shrunk & (shares * rows.observations < least) & model.active[: model.k])
-        return update.replace(params=select(starved, params, update.params))
+        starved = jnp.any(shrunk & (shares * rows.effective_size < least) & model.active[: model.k])
+        return update.replace(params=tree_where(starved, params, update.params))

@@ -9,11 +9,11 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxem.core.control import compiled, when
-from jaxem.core.family import Family
-from jaxem.core.latent import ComponentModel
-from jaxem.core.names import names_in, with_names
-from jaxem.core.pytree import Tree, cast, float_type, same_shapes
+from jaxem.data.names import names_in, with_names
+from jaxem.numerics.control import compiled, when
+from jaxem.numerics.pytree import Tree, cast, float_type, same_shapes
+from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.family import Family
 from jaxem.steps import check_params, require_components
 
 _PROBES = 32

@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from jaxem.core.data import Data
-from jaxem.core.model import Model
-from jaxem.core.pytree import Node, Tree, static
+from jaxem.data.arrays import Data
 from jaxem.fitting.fit import fit, make_plan
 from jaxem.fitting.result import Result
 from jaxem.models.unlike import Views
+from jaxem.numerics.pytree import Node, Tree, static
+from jaxem.protocols.model import Model
 
 _TRACED = ("algorithm", "tol", "max_steps")
 

@@ -20,17 +20,17 @@ from jaxem.analysis.resampling import (
     resample_rows,
     simulate,
 )
-from jaxem.core.control import compiled, is_concrete
-from jaxem.core.data import num_rows
-from jaxem.core.entry import as_key, enter, matched
-from jaxem.core.latent import ComponentModel
-from jaxem.core.model import Model
-from jaxem.core.names import names_in, with_names
-from jaxem.core.options import one_of, positive_integer
-from jaxem.core.pytree import Node, Tree
-from jaxem.core.shards import Layout
+from jaxem.data.arrays import num_rows
+from jaxem.data.names import names_in, with_names
+from jaxem.data.shards import Layout
+from jaxem.entry import as_key, enter, matched
 from jaxem.fitting.fit import fit
 from jaxem.fitting.result import FitWarning, Result, Status
+from jaxem.numerics.checks import one_of, positive_integer
+from jaxem.numerics.control import compiled, is_concrete
+from jaxem.numerics.pytree import Node, Tree
+from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.model import Model
 from jaxem.steps import num_params, prepare, require_components, require_rows
 
 METHODS = ("nonparametric", "survey", "parametric")

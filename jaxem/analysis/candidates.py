@@ -9,14 +9,14 @@ import numpy as np
 from jax import Array
 
 from jaxem.analysis.criteria import Scores, score
-from jaxem.core.data import Data
-from jaxem.core.entry import call, read
-from jaxem.core.latent import ComponentModel
-from jaxem.core.padding import Widened
-from jaxem.core.pytree import Node
+from jaxem.data.arrays import Data
+from jaxem.data.padding import Widened
+from jaxem.entry import call, read
 from jaxem.fitting.fit import fit_quietly
 from jaxem.fitting.progress import require_tqdm
 from jaxem.fitting.result import Result, Status
+from jaxem.numerics.pytree import Node
+from jaxem.protocols.components import ComponentModel
 
 _LARGE = 20_000  # rows, from which every model is first sized up
 _FIRST_STEPS = 3

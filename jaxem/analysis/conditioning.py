@@ -9,18 +9,18 @@ import numpy as np
 from jax import Array
 
 from jaxem.analysis.arguments import as_given
-from jaxem.core.control import compiled
-from jaxem.core.data import Data, as_arrays
-from jaxem.core.entry import call, read
-from jaxem.core.latent import ComponentModel
-from jaxem.core.names import names_in, with_names
-from jaxem.core.pytree import Tree, cast, float_type
-from jaxem.core.rows import Rows
-from jaxem.core.rowwise import RowwiseModel
-from jaxem.core.tiling import Tile
+from jaxem.data.arrays import Data, as_arrays
+from jaxem.data.names import names_in, with_names
+from jaxem.data.rows import Rows
+from jaxem.data.tiling import Tile
+from jaxem.entry import call, read
 from jaxem.families.frame import FrameFamily
+from jaxem.models.gates import LEAST_SHARE, WeightParams, logits_of
 from jaxem.models.mixture import Mixture
-from jaxem.models.weights import LEAST_SHARE, WeightParams, logits_of
+from jaxem.numerics.control import compiled
+from jaxem.numerics.pytree import Tree, cast, float_type
+from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.rowwise import RowwiseModel
 from jaxem.steps import check_params, e_step, require_components
 
 
@@ -120,11 +120,11 @@ def _impute(model: ComponentModel, params: Tree, rows: Rows, original: Tree) -> 
         return jax.tree.map(lambda new, old: jnp.moveaxis(new.reshape(old.shape), 0, -1), filled, x)
 
     def merge(new: Array, old: Array) -> Array:
-        counts = model.units(rows).weights > 0
+        counts = model.observations(rows).weights > 0
         new = jnp.where(counts[:, None], new.reshape(len(counts), -1), jnp.nan).reshape(old.shape)
         return jnp.where(jnp.isnan(old), new, old.astype(new.dtype))
 
-    filled = rows.given(model.posterior(params, rows)).map(fill)
+    filled = rows.with_q(model.posterior(params, rows)).map(fill)
     return jax.tree.map(merge, as_given(filled), original)
 
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.analysis.frequencies import are_frequencies, require_frequencies
-from jaxem.core.entry import call
-from jaxem.core.latent import ComponentModel
-from jaxem.core.model import Model
-from jaxem.core.pytree import Node, Tree
-from jaxem.core.rows import Rows
+from jaxem.data.rows import Rows
+from jaxem.entry import call
+from jaxem.numerics.pytree import Node, Tree
+from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.model import Model
 from jaxem.steps import require_components, require_model
 
 CRITERIA = ("aic", "bic", "icl")
@@ -83,7 +83,7 @@ def _doubt(model: Any, params: Tree, rows: Rows) -> Array:
     path = jax.nn.one_hot(model.predict(params, rows), model.k, dtype=rows.dtype)
     q = jax.eval_shape(model.posterior, params, rows)
     q = q.replace(marginals=path, pairs=path[:, :-1, :, None] * path[:, 1:, None, :])
-    terms = model.terms(params, rows.given(q))
+    terms = model.terms(params, rows.with_q(q))
     return jnp.maximum(model.log_likelihood(params, rows) + rows.total * (terms.weights + terms.components.sum()), 0)
 
 

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.core.control import any_lane
-from jaxem.core.model import Model
-from jaxem.core.pytree import Node, Tree, zeros_like
-from jaxem.core.rows import Rows
-from jaxem.core.tiling import Tile
+from jaxem.data.rows import Rows
+from jaxem.data.tiling import Tile
+from jaxem.numerics.control import any_lane
+from jaxem.numerics.pytree import Node, Tree, zeros_like
+from jaxem.protocols.model import Model
 
 _ROOM = 2**21  # numbers that a batch of directions may hold
 
@@ -58,11 +58,11 @@ def curvature_of(model: Any, moved: Callable[[Array], Tree], live: Array, rows: 
 
     def visit(tile: Tile) -> tuple[Array, Array, Array, Array]:
         weights = tile.weights
-        part = rows.replace(tiles=jax.tree.map(lambda leaf: leaf[None], tile), size=len(weights), turned=True)
+        part = rows.replace(tiles=jax.tree.map(lambda leaf: leaf[None], tile), size=len(weights), transposed=True)
 
         def logits(step: Array) -> Array:
             if model.rowwise:
-                return model.unit_logits(moved(step), part)
+                return model.observation_logits(moved(step), part)
             return model.log_prob(moved(step), part)[None]
 
         here, pull_back = jax.vjp(logits, origin)

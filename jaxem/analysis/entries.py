@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxem.core.data import Data
-from jaxem.core.family import Values
-from jaxem.core.frames import is_frame, names_of
-from jaxem.core.latent import ComponentModel
+from jaxem.data.arrays import Data
+from jaxem.data.frames import is_frame, names_of
 from jaxem.families.frame import FrameFamily
+from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.family import Values
 
 _SYMMETRIC = ("covariance", "scale")
 _LEADING = {jax.tree_util.DictKey("mean"), jax.tree_util.DictKey("intercept")}

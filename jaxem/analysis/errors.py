@@ -15,11 +15,11 @@ from jax.flatten_util import ravel_pytree
 
 from jaxem.analysis.curvature import Curvature, curvature_of, curvature_of_whole, map_live
 from jaxem.analysis.frequencies import are_frequencies, require_frequencies
-from jaxem.core.entry import call
-from jaxem.core.family import Values
-from jaxem.core.model import Model
-from jaxem.core.options import one_of
-from jaxem.core.pytree import Tree, epsilon
+from jaxem.entry import call
+from jaxem.numerics.checks import one_of
+from jaxem.numerics.pytree import Tree, epsilon
+from jaxem.protocols.family import Values
+from jaxem.protocols.model import Model
 from jaxem.steps import require_model, require_rows
 
 METHODS = ("observed", "sandwich")
@@ -51,7 +51,7 @@ def _errors(model: Model, params: Tree, rows: Any, sandwich: bool) -> Values:
     if sandwich and rows.size == 1:
         raise ValueError('The sandwich compares independent rows or sequences, but there is one. Use "observed".')
     if model.has_rows:
-        rows = rows.replace(few=True)  # a fast kernel's cancellation would be squared in a Hessian
+        rows = rows.replace(careful=True)  # a fast kernel's cancellation would be squared in a Hessian
     flat, unravel = ravel_pytree(params)
     origin, (moved, on_floor, constant) = jnp.zeros_like(flat), model.coordinates(params, rows)
 

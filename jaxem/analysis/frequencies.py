@@ -9,9 +9,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.core.control import compiled
-from jaxem.core.data import as_arrays, as_data
-from jaxem.core.entry import is_false
+from jaxem.data.arrays import as_arrays, as_data
+from jaxem.entry import is_false
+from jaxem.numerics.control import compiled
 
 # Σw² / Σw is the weight of the row that a typical observation lies in. It is at least 1 for counts, however many
 # empty bins a histogram has, and for weights of mean 1. It is about 2/3 for responsibilities that are evenly spread.

@@ -11,14 +11,14 @@ from jax import Array, lax
 
 from jaxem.analysis.arguments import as_given
 from jaxem.analysis.frequencies import are_frequencies
-from jaxem.core.control import is_concrete
-from jaxem.core.data import Data, num_rows
-from jaxem.core.entry import enter
-from jaxem.core.latent import ComponentModel
-from jaxem.core.model import Model
-from jaxem.core.pytree import Tree, float_type, same_structure
-from jaxem.core.shards import Layout, gathered, layout_of, on_shards
-from jaxem.families.poisson import draw_counts
+from jaxem.data.arrays import Data, num_rows
+from jaxem.data.shards import Layout, gathered, layout_of, on_shards
+from jaxem.entry import enter
+from jaxem.families.columnwise.poisson import draw_counts
+from jaxem.numerics.control import is_concrete
+from jaxem.numerics.pytree import Tree, float_type, same_structure
+from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.model import Model
 
 T = TypeVar("T")
 

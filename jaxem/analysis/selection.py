@@ -13,11 +13,11 @@ from jaxem.analysis.candidates import Fitted, fit_all
 from jaxem.analysis.criteria import CRITERIA
 from jaxem.analysis.frequencies import require_frequencies
 from jaxem.analysis.table import Table, describe
-from jaxem.core.control import is_concrete
-from jaxem.core.entry import as_key
-from jaxem.core.latent import ComponentModel
-from jaxem.core.options import one_of
+from jaxem.entry import as_key
 from jaxem.fitting.result import Flaw, Result, Status, warn_of_trouble
+from jaxem.numerics.checks import one_of
+from jaxem.numerics.control import is_concrete
+from jaxem.protocols.components import ComponentModel
 from jaxem.steps import require_components
 
 _FLAWS = {

@@ -14,15 +14,15 @@ from jaxem.analysis.entries import entries
 from jaxem.analysis.errors import METHODS, standard_errors
 from jaxem.analysis.frequencies import are_frequencies, require_frequencies
 from jaxem.analysis.table import Table, describe
-from jaxem.core.control import is_concrete
-from jaxem.core.data import as_data
-from jaxem.core.entry import call, matched
-from jaxem.core.family import Values
-from jaxem.core.latent import ComponentModel
-from jaxem.core.names import names_in
-from jaxem.core.options import one_of
-from jaxem.core.pytree import Tree
-from jaxem.core.rows import Rows
+from jaxem.data.arrays import as_data
+from jaxem.data.names import names_in
+from jaxem.data.rows import Rows
+from jaxem.entry import call, matched
+from jaxem.numerics.checks import one_of
+from jaxem.numerics.control import is_concrete
+from jaxem.numerics.pytree import Tree
+from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.family import Values
 from jaxem.steps import require_components
 
 
@@ -95,8 +95,8 @@ def _total(columns: Array, weights: Array) -> Array:
 
 
 def _describe(model: ComponentModel, params: Tree, rows: Rows) -> tuple[Values, Scores, Array, Array, Array, Array]:
-    q, weights, k = model.posterior(params, rows), model.units(rows).weights, model.num_components
-    entropy = rows.total * model.terms(params, rows.given(q)).entropy
+    q, weights, k = model.posterior(params, rows), model.observations(rows).weights, model.num_components
+    entropy = rows.total * model.terms(params, rows.with_q(q)).entropy
     sizes = _total(jax.nn.one_hot(jnp.ravel(model.predict(params, rows)), k, dtype=weights.dtype), weights)
     scores, counted = score(model, params, rows), are_frequencies(rows.tiles.weights)
     scores = scores.replace(log_likelihood=model.log_likelihood(params, rows))

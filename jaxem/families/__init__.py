@@ -1,1 +1,1 @@
-"""Component distributions, one a file. Each knows only the core."""
+"""Component distributions. They know the family protocol, never a model."""

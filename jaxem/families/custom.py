@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.core.chart import Information, Informed, flatten_blocks
-from jaxem.core.family import Estimate, Family, Values, check_names
-from jaxem.core.kernel import GuardedKernel, Kernel, Stats
-from jaxem.core.pytree import Tree, cast, epsilon, float_type, static
-from jaxem.core.scores import score_information, score_sums, varying_like
-from jaxem.core.values import Constant, as_rows, as_scalar, as_value_tree, call_user
+from jaxem.numerics.checks import check_names
+from jaxem.numerics.control import varying_like
+from jaxem.numerics.metric import Information, Informed, flatten_blocks
+from jaxem.numerics.pytree import Stats, Tree, cast, epsilon, float_type, static
+from jaxem.numerics.scores import score_information, score_sums
+from jaxem.numerics.user_code import Constant, as_rows, as_scalar, as_value_tree, call_user
+from jaxem.protocols.family import Estimate, Family, GuardedKernel, Kernel, Values
 
 _View = tuple[Tree, Array, Callable[[Array], Tree]]
 """A tile, its (k, t) log densities, and the function from their weights to the gradient."""
@@ -69,7 +70,7 @@ class CustomKernel(GuardedKernel):
 
         return score_sums(pull_back(q)[0], q.sum(1), (x, q), scores_of) | {"count": q.sum(1)}
 
-    def noise(self) -> float:
+    def rounding_error(self) -> float:
         return 2 * epsilon(float_type(self.params))
 
 

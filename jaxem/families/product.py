@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.core.family import Estimate, Family, Faults, Values, check_names
-from jaxem.core.frames import is_frame, sources
-from jaxem.core.kernel import Kernel, Stats
-from jaxem.core.pytree import Tree
+from jaxem.data.frames import is_frame, sources
+from jaxem.numerics.checks import Faults, check_names
+from jaxem.numerics.pytree import Stats, Tree
+from jaxem.protocols.family import Estimate, Family, Kernel, Values
 
 Named = dict[str, Any]
 
@@ -258,8 +258,8 @@ class ProductKernel(Kernel):
         members = {name: kernel.statistics(sums[name]) for name, kernel in self.kernels.items()}
         return {"count": members[min(members)]["count"], "members": members}
 
-    def noise(self) -> Array | float:
-        return _total(kernel.noise() for kernel in self.kernels.values())
+    def rounding_error(self) -> Array | float:
+        return _total(kernel.rounding_error() for kernel in self.kernels.values())
 
 
 def _total(terms: Any) -> Any:

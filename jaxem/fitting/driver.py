@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.algorithms.base import Algorithm, State
-from jaxem.core.control import any_lane, array_module, compiled, fetch, placeholder
-from jaxem.core.latent import Guide
-from jaxem.core.model import Model
-from jaxem.core.pytree import Node, Tree, all_finite, select, static
 from jaxem.fitting.progress import show_step
 from jaxem.fitting.result import Flaw, Result, Status
 from jaxem.fitting.stopping import Progress, Rule, default_tolerance, measure
+from jaxem.numerics.control import any_lane, array_module, compiled, fetch, placeholder
+from jaxem.numerics.pytree import Node, Tree, all_finite, static, tree_where
+from jaxem.protocols.algorithm import Algorithm, State
+from jaxem.protocols.model import Model
+from jaxem.protocols.starts import Guide
 
 RUNNING = -1
 
@@ -58,7 +58,7 @@ class Start(Node):
 
     Attributes:
         number: Which of a fit's own starts this is. None for parameters that the user gave.
-        guide: A partition that the first steps hold the units in, if `guided`. `params` are then just an anchor.
+        guide: A partition that the first steps hold the observations in, if `guided`. `params` are then just an anchor.
     """
 
     params: Tree
@@ -142,7 +142,7 @@ def advance(model: Model, rows: Any, run: Run, plan: Plan, to_beat: Array | None
         history, recorded = jax.tree.map(
             lambda log, value: log.at[run.steps].set(value, mode="drop"), (history, recorded), entry
         )
-    return Run(new, select(finite & ~rose, old.params, run.checked), progress, steps, status, history, recorded)
+    return Run(new, tree_where(finite & ~rose, old.params, run.checked), progress, steps, status, history, recorded)
 
 
 def _has_failed(run: Run) -> Array:
@@ -151,14 +151,14 @@ def _has_failed(run: Run) -> Array:
 
 def last_sound(run: Run) -> Tree:
     """The parameters that a run ends with."""
-    return select(_has_failed(run), run.checked, run.state.params)
+    return tree_where(_has_failed(run), run.checked, run.state.params)
 
 
 def conclude(model: Model, rows: Any, run: Run) -> Outcome:
     """The outcome of a run that has ended, still without its log-likelihood."""
     state = run.state
     unknown: Any = np.array(np.nan, state.energy.dtype)
-    params, empty = last_sound(run), state.shares * rows.observations < 1e-3
+    params, empty = last_sound(run), state.shares * rows.effective_size < 1e-3
     result = Result(
         params=params,
         log_likelihood=unknown,
@@ -234,7 +234,7 @@ def _proceed(
 
     def run_from(params: Tree, rows: Any, plan: Plan, to_beat: Any, steps: Any) -> Run:
         run = begin(model, rows, params if start.number is None else model.loosen(params), key, plan)
-        run = run if paused is None else select(resumes, paused, run)
+        run = run if paused is None else tree_where(resumes, paused, run)
         until = None if steps is None else run.steps + steps
 
         def goes_on(run: Run) -> Array:
@@ -247,18 +247,18 @@ def _proceed(
         guiding, guide = number == 0, start.guide
         assert guide is not None
         weights = None if guide.weights is None else jnp.where(guiding, guide.weights, 1)
-        seen = model.guided(rows, Guide(guide.owner, guide.held & guiding, guide.closed & guiding, weights))
+        seen = model.starts.guided(rows, Guide(guide.owner, guide.held & guiding, guide.closed & guiding, weights))
         limit = guided_steps(model)
         own = plan.replace(tol=jnp.where(guiding, 0, plan.tol), max_steps=jnp.where(guiding, limit, plan.max_steps))
         bar = None if to_beat is None else jnp.where(guiding, jnp.inf, to_beat)
         run = run_from(carry[0], seen, own, bar, None if steps is None else jnp.where(guiding, limit, steps))
-        return select(guiding & guided, model.after_guide(last_sound(run), rows, key), carry[0]), run
+        return tree_where(guiding & guided, model.starts.after_guide(last_sound(run), rows, key), carry[0]), run
 
     if start.guide is None:
         run = run_from(start.params, rows, plan, to_beat, steps)
     else:
         guided = start.guided & ~jnp.asarray(resumes)
-        anchor = select(guided, model.constrain(model.before_guide(start.params)), start.params)
+        anchor = tree_where(guided, model.constrain(model.starts.before_guide(start.params)), start.params)
         run = begin(model, rows, start.params, key, plan) if paused is None else paused
         run = lax.fori_loop(jnp.where(any_lane(guided), 0, 1), 2, phase, (anchor, run))[1]
     return None if paused is None else run, conclude(model, rows, run)

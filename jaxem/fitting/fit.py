@@ -10,24 +10,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.algorithms.base import Algorithm
 from jaxem.algorithms.default import default_algorithm, with_draws
 from jaxem.algorithms.em import EM
 from jaxem.algorithms.gradient import Gradient
 from jaxem.algorithms.squarem import Squarem
-from jaxem.core.control import array_module, compiled, fetch, is_concrete, runs_now
-from jaxem.core.data import Data, Reread, refuse_destroyed
-from jaxem.core.designs import check_designs
-from jaxem.core.entry import as_key, enter, explain, is_false, over_rows, read
-from jaxem.core.model import Model
-from jaxem.core.names import names_in, with_names
-from jaxem.core.options import one_of, positive_integer
-from jaxem.core.padding import Padded, Slack, Widened
-from jaxem.core.pytree import Tree
-from jaxem.core.shards import Layout, layout_of, varying_axes
+from jaxem.data.arrays import Data, Reread, refuse_destroyed
+from jaxem.data.names import names_in, with_names
+from jaxem.data.padding import Padded, Slack, Widened
+from jaxem.data.shards import Layout, layout_of
+from jaxem.entry import as_key, enter, explain, is_false, over_rows, read
 from jaxem.fitting import precision
+from jaxem.fitting.derivatives.implicit import with_implicit_derivative
+from jaxem.fitting.derivatives.unrolled import guided_start, unroll, unroll_start
+from jaxem.fitting.designs import check_designs
 from jaxem.fitting.driver import Plan, Start, drive, finish
-from jaxem.fitting.implicit import with_implicit_derivative
 from jaxem.fitting.lanes import in_lanes, side_by_side
 from jaxem.fitting.progress import require_tqdm, show_end
 from jaxem.fitting.result import Result, Runs, Status, warn_of_trouble
@@ -36,7 +32,11 @@ from jaxem.fitting.search.problem import Problem
 from jaxem.fitting.search.settings import METHODS
 from jaxem.fitting.stopping import RULES, Rule
 from jaxem.fitting.survey import Survey, survey
-from jaxem.fitting.unrolled import guided_start, unroll, unroll_start
+from jaxem.numerics.checks import one_of, positive_integer
+from jaxem.numerics.control import array_module, compiled, fetch, is_concrete, runs_now, varying_axes
+from jaxem.numerics.pytree import Tree
+from jaxem.protocols.algorithm import Algorithm
+from jaxem.protocols.model import Model
 
 _PLAIN_RESTARTS = 8  # where the search cannot serve: for a model without components, and for unrolled derivatives
 
@@ -344,7 +344,7 @@ def require_enough(model: Any, problem: Problem) -> None:
     """A start needs a row for each component."""
     if not model.num_components or problem.rows.axis_name is not None:
         return
-    n, family = problem.units, model.family
+    n, family = problem.size, model.family
     # A few very long rows would take minutes to collapse.
     regular = family.prior is not None or family.fixed or getattr(family, "min_variance", None) is not None
     if n < problem.k or (problem.survey.min_rows > 50 * n and not regular):

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxem.core.control import is_concrete
-from jaxem.core.latent import ComponentModel
-from jaxem.core.model import Model
-from jaxem.core.rows import Rows
-from jaxem.core.shards import lanes_apart
-from jaxem.core.tiling import goes_abreast, tile_size
+from jaxem.data.rows import Rows
+from jaxem.data.shards import lanes_apart
+from jaxem.data.tiling import runs_in_parallel, tile_size
+from jaxem.numerics.control import is_concrete
+from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.model import Model
 
 T = TypeVar("T")
 
@@ -39,12 +39,12 @@ def split_lanes(model: Model, rows: Any, count: int, alike: bool = False) -> tup
 
 def for_many(rows: Any) -> Any:
     """Rows on which so many runs will be made that the fast kernel pays for its compilation."""
-    return rows.replace(few=False) if isinstance(rows, Rows) else rows
+    return rows.replace(small=False) if isinstance(rows, Rows) else rows
 
 
 def side_by_side(model: Model, rows: Any, width: int) -> Any:
     """Rows whose tiles keep several cores busy, where each is too small to be split among them."""
-    return rows.replace(abreast=goes_abreast(width)) if model.rowwise and model.exact else rows
+    return rows.replace(parallel=runs_in_parallel(width)) if model.rowwise and model.exact else rows
 
 
 def in_lanes(solve: Callable[..., T], model: Model, rows: Any, start: Any, *args: Any) -> tuple[T, bool]:

@@ -5,13 +5,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxem.core.control import array_module, fetch
-from jaxem.core.data import Data, Reread
-from jaxem.core.family import is_spread, spread_tree, spreads
-from jaxem.core.model import Model
-from jaxem.core.pytree import Tree
-from jaxem.core.rounding import ADVICE, blurred_column
+from jaxem.data.arrays import Data, Reread
+from jaxem.data.rounding import ADVICE, blurred_column
 from jaxem.fitting.result import Flaw, Result
+from jaxem.numerics.control import array_module, fetch
+from jaxem.numerics.pytree import Tree
+from jaxem.protocols.family import is_spread, spread_tree, spreads
+from jaxem.protocols.model import Model
 from jaxem.steps import predict
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxem.core.control import is_concrete, on_device
-from jaxem.core.model import Model
-from jaxem.core.padding import Widened
-from jaxem.core.pytree import Node, Params, Tree
-from jaxem.core.resolution import chosen_floors
-from jaxem.core.rounding import ADVICE
+from jaxem.data.padding import Widened
+from jaxem.data.resolution import chosen_floors
+from jaxem.data.rounding import ADVICE
+from jaxem.numerics.control import is_concrete, on_device
+from jaxem.numerics.pytree import Node, Params, Tree
+from jaxem.protocols.model import Model
 
 
 class Status(enum.IntEnum):

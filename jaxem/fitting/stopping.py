@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.algorithms.base import State
-from jaxem.core.model import Model
-from jaxem.core.pytree import Node, epsilon, subtract
+from jaxem.numerics.pytree import Node, epsilon, subtract
+from jaxem.protocols.algorithm import State
+from jaxem.protocols.model import Model
 
 Rule = str | Callable[[State, State], Array]
 RULES = ("gain", "energy", "params", "weights")
@@ -22,7 +22,7 @@ def default_tolerance(rows: Any, num_params: Any = 0) -> Array:
     """
     size = jnp.asarray(num_params, rows.total.dtype)
     nats = jnp.maximum(jnp.minimum(0.003 * (size / _SMALL_MODEL) ** 2, jnp.sqrt(size) / 4), 0.003)
-    return jnp.maximum(nats / rows.observations, epsilon(rows.total) ** 1.5)
+    return jnp.maximum(nats / rows.effective_size, epsilon(rows.total) ** 1.5)
 
 
 def measure(rule: Rule, model: Model, rows: Any, old: State, new: State) -> Array:

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.core.latent import ComponentModel
-from jaxem.core.model import Model
-from jaxem.core.pytree import Node, Tree, static, zeros_like
-from jaxem.core.resolution import chosen_floors, shares_floor
-from jaxem.core.rows import Rows
+from jaxem.data.resolution import chosen_floors, shares_floor
+from jaxem.data.rows import Rows
 from jaxem.fitting.search import settings
 from jaxem.fitting.stopping import default_tolerance
+from jaxem.numerics.pytree import Node, Tree, static, zeros_like
+from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.model import Model
 
 
 class Survey(Node):
@@ -26,12 +26,12 @@ class Survey(Node):
         columns: In how many directions a component can rest on a floor.
         min_rows: The rows that a component needs.
         width: Roughly how many numbers a pass holds for each row or time step.
-        units: The number of rows or time steps, with any padding.
+        size: The number of rows or time steps, with any padding.
         from_few_rows: Components need not be clusters of points, and start best from a few random rows.
     """
 
     valid: Array
-    observations: Array
+    effective_size: Array
     tolerance: Array
     active: Any = None
     component_params: Any = None
@@ -39,15 +39,15 @@ class Survey(Node):
     columns: int = static(default=0)
     min_rows: int = static(default=0)
     width: int = static(default=1)
-    units: int = static(default=0)
+    size: int = static(default=0)
     from_few_rows: bool = static(default=False)
 
 
 def survey(model: Model, rows: Any, start: Tree) -> tuple[Any, Survey]:
     """The rows, with a floor that suits wide data; and the survey. Without a `start`, each component needs a row."""
     if not isinstance(model, ComponentModel):
-        return rows, Survey(rows.valid, rows.observations, default_tolerance(rows))
-    units, active = jax.eval_shape(model.units, rows), model.active
+        return rows, Survey(rows.valid, rows.effective_size, default_tolerance(rows))
+    observations, active = jax.eval_shape(model.observations, rows), model.active
     k = active.sum(dtype=rows.dtype)
     if start is None:
         rows = rows.replace(valid=rows.valid & (rows.count >= k))
@@ -62,11 +62,11 @@ def survey(model: Model, rows: Any, start: Tree) -> tuple[Any, Survey]:
         if chosen or shares_floor(model):  # a component may rest on that in any direction, so it must suit them all
             least, floor = jnp.full_like(floor, least.min()), floor.max()
         supported += jnp.sum((least > 0) & (least >= 0.99 * floor), dtype=jnp.int32)
-    width = model.width(jax.eval_shape(Rows.data, rows)) * rows.size // len(units.weights)
-    tolerance, min_rows = default_tolerance(rows, num_params), model.family.min_rows(units.x)
+    width = model.width(jax.eval_shape(Rows.data, rows)) * rows.size // len(observations.weights)
+    tolerance, min_rows = default_tolerance(rows, num_params), model.family.min_rows(observations.x)
     return rows, Survey(
         rows.valid,
-        rows.observations,
+        rows.effective_size,
         tolerance,
         active,
         num_params / k,
@@ -74,8 +74,8 @@ def survey(model: Model, rows: Any, start: Tree) -> tuple[Any, Survey]:
         columns,
         min_rows,
         width,
-        len(units.weights),
-        model.family.seed_rows(units.x) is not None,
+        len(observations.weights),
+        model.family.seed_rows(observations.x) is not None,
     )
 
 
@@ -84,7 +84,7 @@ def _with_wide_floor(model: ComponentModel, rows: Rows, params_per_column: Array
 
     A component's rows then span only some directions. It is not narrow in the others, but unseen.
     """
-    plenty = rows.observations / (settings.WIDE_CELLS * params_per_column)
+    plenty = rows.effective_size / (settings.WIDE_CELLS * params_per_column)
     share = jnp.where(params_per_column > settings.WIDE_PARAMS * k, settings.WIDE_FLOOR * jnp.maximum(1 - plenty, 0), 0)
     floor = jax.tree.map(lambda old, variance: jnp.maximum(old, share * variance), rows.floor, model.variances(rows))
     return rows.replace(floor=jax.lax.stop_gradient(floor))

@@ -8,15 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxem.core.data import Data
-from jaxem.core.family import Faults
-from jaxem.core.model import Coordinates, Model, Statistics, Update
-from jaxem.core.options import positive_integer
-from jaxem.core.pytree import Node, Tree, all_finite, cast, epsilon, same_shapes, static
-from jaxem.core.row_totals import weighted_total
-from jaxem.core.rows import Rows
-from jaxem.core.sampling import draw
-from jaxem.core.tiling import Tile, Use
+from jaxem.data.arrays import Data
+from jaxem.data.rows import Rows
+from jaxem.data.sampling import draw
+from jaxem.data.tiling import Tile, Use
+from jaxem.numerics.checks import Faults, positive_integer
+from jaxem.numerics.pytree import Node, Tree, all_finite, cast, epsilon, same_shapes, static
+from jaxem.numerics.row_totals import weighted_total
+from jaxem.protocols.model import Coordinates, Model, Statistics, Update
 
 _MOST_FOR_INIT = 2**16  # rows that a user's `init` is shown
 _UNKNOWN = 1e30  # as a rounding error, it hides every change in F
@@ -57,7 +56,7 @@ class Whole(Node):
     axis_name = None
 
     @property
-    def observations(self) -> Array:
+    def effective_size(self) -> Array:
         return self.total
 
     @property
@@ -259,7 +258,7 @@ class PerRow(Formulas):
             shares = tile.weights / rows.total
             return jax.tree.map(lambda leaf: jnp.where(shares > 0, leaf, 0) @ shares, cast(tile.q, rows.dtype))
 
-        return self._improve(params, rows.given(q).sum(visit), rows.dtype)
+        return self._improve(params, rows.with_q(q).sum(visit), rows.dtype)
 
     def start(self, rows: Rows, key: Array) -> Tree:
         """`init` sees no weights, so it gets evenly spaced draws by weight: few rows of weight 1 stay as they are."""

@@ -1,4 +1,4 @@
-"""Mixing weights that depend on the row."""
+"""Mixing weights: the same for every row, or a function of its inputs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,16 +8,124 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.core.chart import Information, Informed
-from jaxem.core.family import Faults, as_matrix, check_names
-from jaxem.core.gate import Gate, from_mixture
-from jaxem.core.kernel import Stats
-from jaxem.core.linear import Basis, Linear, LinearParams, Weighting, carried_back, predictor, steadied
-from jaxem.core.options import positive_integer
-from jaxem.core.pytree import Tree, cast, float_type, static
-from jaxem.core.scores import score_information, score_sums, varying_like
-from jaxem.core.values import as_rows, as_scalar, as_value_tree, call_user
-from jaxem.models.weights import ConstantGate, WeightParams, checked_logits
+from jaxem.numerics.checks import Faults, as_floats, as_matrix, check_names, positive_integer
+from jaxem.numerics.control import is_concrete, varying_like
+from jaxem.numerics.design import Basis, Linear, LinearParams, Weighting, carried_back, predictor, steadied
+from jaxem.numerics.metric import Information, Informed
+from jaxem.numerics.pytree import Params, Stats, Tree, cast, float_type, static
+from jaxem.numerics.scores import score_information, score_sums
+from jaxem.numerics.simplex import check_sums, maximize_shares, share_rest
+from jaxem.numerics.user_code import as_rows, as_scalar, as_value_tree, call_user
+from jaxem.protocols.gate import Gate, from_mixture
+
+LEAST_SHARE = 1e-30  # keeps the logit of an empty component finite
+
+
+class WeightParams(Params):
+    logits: Array
+
+    value_names = ("weights",)
+
+    @property
+    def weights(self) -> Array:
+        return jax.nn.softmax(self.logits)
+
+
+def logits_of(shares: Array) -> Array:
+    return jnp.log(jnp.maximum(shares, LEAST_SHARE))
+
+
+class ConstantGate(Gate):
+    """The default gate, which reads nothing. Its parameters may have leading axes, as a `GroupGate`'s do."""
+
+    exact = True
+
+    def log_weights(self, params: WeightParams, inputs: Tree) -> Array:
+        return self.normalize(params.logits)[:, None]
+
+    def log_shares(self, params: WeightParams, m: int) -> Array:
+        return self.normalize(params.logits)
+
+    def sums(self, params: WeightParams, inputs: Tree, q: Array) -> Stats:
+        return {}
+
+    def maximize(self, about: WeightParams, stats: Stats) -> WeightParams:
+        count = stats["count"]
+        count = count if self.prior is None else count + self.prior.counts(count)
+        free = self._is_included() if self.fixed is None else self._is_included() & jnp.isnan(self.fixed)
+        return about.replace(logits=maximize_shares(about.logits, count, free, LEAST_SHARE))
+
+    def log_prior(self, params: WeightParams) -> Array | float:
+        if self.prior is None:
+            return 0.0
+        included = jnp.broadcast_to(self._is_included(), params.logits.shape)
+        return self.prior.log_prob(self.normalize(params.logits, -1), included).sum()
+
+    def _is_included(self) -> Any:
+        return True if self.included is None else self.included
+
+    def width(self, inputs: Tree, m: int) -> int:
+        return 0
+
+    def observe(self, inputs: Tree, dtype: Any) -> Tree:
+        if inputs is not None:
+            raise ValueError("The data have gate inputs, but the mixture has no gate. Give it gate=jaxem.LinearGate().")
+        return None
+
+    def faults(self, inputs: Tree) -> Faults:
+        return {}
+
+    def blank(self, inputs: Tree, m: int, dtype: Any, key: Array) -> WeightParams:
+        return WeightParams(jnp.zeros(m, dtype))
+
+    def params(self, values: Any, m: int) -> WeightParams:
+        return WeightParams(checked_logits(values, (m,)))
+
+    def values(self, params: WeightParams) -> Any:
+        return params.weights
+
+    def constrain(self, params: WeightParams) -> WeightParams:
+        """The free weights share what the fixed ones leave."""
+        if self.fixed is None:
+            return params
+        free = jnp.isnan(self.fixed)
+        shared = share_rest(params.logits, self.fixed, free & self._is_included(), LEAST_SHARE, -1e4)
+        held = logits_of(jnp.nan_to_num(self.fixed).astype(shared.dtype))
+        return params.replace(logits=jnp.where(free, shared, held))
+
+    def num_params(self, params: WeightParams) -> Array | int:
+        free = jnp.ones(params.logits.shape, bool) if self.fixed is None else jnp.isnan(self.fixed)
+        return jnp.maximum(jnp.sum(free & jnp.broadcast_to(self._is_included(), free.shape), -1) - 1, 0).sum()
+
+    def take(self, params: WeightParams, index: Array) -> WeightParams:
+        return params.replace(logits=params.logits[..., index])
+
+    def squared_length(self, about: WeightParams, change: WeightParams, shares: Array) -> Array:
+        return jnp.sum(shares * change.logits**2)
+
+
+def checked_logits(weights: Any, shape: tuple[int, ...]) -> Array:
+    """The logits of a user's weights, which are scaled to sum to 1 along the last axis."""
+    weights = as_floats(weights)
+    if weights.shape != shape:
+        raise ValueError(f"weights must have shape {shape}, but have shape {weights.shape}.")
+    if is_concrete(weights):
+        known = np.asarray(weights)
+        if not (np.all(np.isfinite(known) & (known >= 0)) and np.all(known.sum(-1) > 0)):
+            raise ValueError(f"weights must be at least 0 and have a positive sum, but are {weights}.")
+    return logits_of(weights / weights.sum(-1, keepdims=True))
+
+
+def checked_fixed(weights: Any, m: int) -> Array:
+    """(m,) weights to hold, with NaN for those that stay free."""
+    weights = as_floats(weights)
+    if weights.shape not in ((), (m,)):
+        raise ValueError(f"The fixed weights must have shape ({m},), but have shape {weights.shape}.")
+    if is_concrete(weights):
+        check_sums(known := np.broadcast_to(np.asarray(weights, float), m), "The fixed weights")
+        if np.isnan(known).any() and np.nansum(known) >= 1:
+            raise ValueError(f"The fixed weights must sum to less than 1 if some are NaN, but are {weights}.")
+    return jnp.broadcast_to(weights, m)
 
 
 class GroupParams(WeightParams):

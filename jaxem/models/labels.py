@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.core.family import Faults
+from jaxem.numerics.checks import Faults
 
 
 def observe(labels: Any, m: int, dtype: Any) -> Array:

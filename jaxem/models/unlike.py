@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.core.family import Estimate, Family, Faults, Values
-from jaxem.core.kernel import Kernel, Stats
-from jaxem.core.pytree import Node, Tree, cast, float_type
-from jaxem.core.values import as_value_tree
+from jaxem.numerics.checks import Faults
+from jaxem.numerics.pytree import Node, Stats, Tree, cast, float_type
+from jaxem.numerics.user_code import as_value_tree
+from jaxem.protocols.family import Estimate, Family, Kernel, Values
 
 
 class Views(Node):
@@ -47,8 +47,8 @@ class UnlikeKernel(Kernel):
         parts = [kernel.statistics(part) for kernel, part in zip(self.kernels, sums, strict=True)]
         return {"count": jnp.concatenate([part["count"] for part in parts]), "parts": parts}
 
-    def noise(self) -> Array:
-        return _join([kernel.noise() for kernel in self.kernels])
+    def rounding_error(self) -> Array:
+        return _join([kernel.rounding_error() for kernel in self.kernels])
 
 
 class Unlike(Family):

@@ -10,11 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Ellipse
 
 import jaxem
-from jaxem.core.family import Values
-from jaxem.core.latent import ComponentModel
-from jaxem.core.pytree import Tree
+from jaxem.numerics.pytree import Tree
 from jaxem.plot.style import LITERAL, axes_or_new, colours
 from jaxem.plot.table import Series, Table
+from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.family import Values
 
 _MOST_POINTS = 20_000
 

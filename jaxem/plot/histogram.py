@@ -9,14 +9,14 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 import jaxem
-from jaxem.core.control import compiled
-from jaxem.core.data import Data
-from jaxem.core.latent import ComponentModel
-from jaxem.core.pytree import Tree, float_type
+from jaxem.data.arrays import Data
+from jaxem.models.gates import WeightParams, logits_of
 from jaxem.models.mixture import Mixture, MixtureParams
-from jaxem.models.weights import WeightParams, logits_of
+from jaxem.numerics.control import compiled
+from jaxem.numerics.pytree import Tree, float_type
 from jaxem.plot.style import LITERAL, axes_or_new, colours
 from jaxem.plot.table import Series, Table
+from jaxem.protocols.components import ComponentModel
 
 _GRID = 512
 _MOST_BARS = 100

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxem.core.pytree import Tree
 from jaxem.models.hmm import HMM
+from jaxem.numerics.pytree import Tree
 from jaxem.plot.style import LITERAL, axes_or_new, colours, legend
 from jaxem.plot.table import Table
 

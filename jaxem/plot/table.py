@@ -8,15 +8,15 @@ import numpy as np
 
 from jaxem.analysis.arguments import as_given
 from jaxem.analysis.summary import mean_posterior
-from jaxem.core.data import Data
-from jaxem.core.entry import call, matched
-from jaxem.core.frames import is_frame, names_of
-from jaxem.core.latent import ComponentModel
-from jaxem.core.names import names_in
-from jaxem.core.pytree import Tree
-from jaxem.core.rows import Rows
+from jaxem.data.arrays import Data
+from jaxem.data.frames import is_frame, names_of
+from jaxem.data.names import names_in
+from jaxem.data.rows import Rows
+from jaxem.entry import call, matched
+from jaxem.families.elliptical.noisy_gaussian import NoisyGaussian
 from jaxem.families.frame import FrameFamily
-from jaxem.families.noisy_gaussian import NoisyGaussian
+from jaxem.numerics.pytree import Tree
+from jaxem.protocols.components import ComponentModel
 from jaxem.steps import require_components
 
 
@@ -88,9 +88,9 @@ class Table:
 
 
 def _assign(model: ComponentModel, params: Tree, rows: Rows) -> tuple[Any, ...]:
-    units = model.units(rows)
-    shares = mean_posterior(model, model.posterior(params, rows), units.weights)
-    return as_given(units.x), units.weights, model.predict(params, rows), shares
+    observations = model.observations(rows)
+    shares = mean_posterior(model, model.posterior(params, rows), observations.weights)
+    return as_given(observations.x), observations.weights, model.predict(params, rows), shares
 
 
 def _names(model: ComponentModel, x: Any, part: Any, d: int) -> list[tuple[str, Any, Any]]:

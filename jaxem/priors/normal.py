@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln
 
-from jaxem.core.control import compiled, is_concrete
-from jaxem.core.data import as_arrays
-from jaxem.core.family import as_floats
-from jaxem.core.linalg import diagonal, diagonal_matrix, ldl
-from jaxem.core.pytree import Node, cast, epsilon
-from jaxem.core.shards import Layout, layout_of, on_shards
+from jaxem.data.arrays import as_arrays
+from jaxem.data.shards import Layout, layout_of, on_shards
+from jaxem.numerics.checks import as_floats
+from jaxem.numerics.control import compiled, is_concrete
+from jaxem.numerics.linalg import diagonal, diagonal_matrix, ldl
+from jaxem.numerics.pytree import Node, cast, epsilon
 
 
 class NormalInverseWishart(Node):

@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln
 
-from jaxem.core.control import is_concrete
-from jaxem.core.family import as_floats
-from jaxem.core.pytree import Node
+from jaxem.numerics.checks import as_floats
+from jaxem.numerics.control import is_concrete
+from jaxem.numerics.pytree import Node
 
 
 class _Prior(Node):

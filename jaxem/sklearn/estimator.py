@@ -14,9 +14,9 @@ from sklearn.utils import check_array, check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxem
-from jaxem.core.family import Values
-from jaxem.core.pytree import Tree
 from jaxem.fitting.fit import fit_quietly
+from jaxem.numerics.pytree import Tree
+from jaxem.protocols.family import Values
 from jaxem.sklearn import factors
 
 _STRUCTURES = ("full", "tied", "diag", "spherical")

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxem
-from jaxem.core.control import compiled
-from jaxem.core.family import Values
-from jaxem.core.pytree import Tree
-from jaxem.families.gaussian_params import GaussianParams
+from jaxem.families.gaussian.params import GaussianParams
 from jaxem.models.mixture import MixtureParams
+from jaxem.numerics.control import compiled
+from jaxem.numerics.pytree import Tree
+from jaxem.protocols.family import Values
 
 
 @compiled()

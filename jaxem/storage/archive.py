@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxem.core.files import write_arrays
+from jaxem.data.files import write_arrays
 
 VERSION = 1
 MAX_HEADER_BYTES = 2**26

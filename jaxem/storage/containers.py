@@ -4,9 +4,9 @@ from typing import Any
 
 import jax
 
-from jaxem.core.pytree import Tree
 from jaxem.families.custom import CustomFamily
 from jaxem.models.gates import CustomGate
+from jaxem.numerics.pytree import Tree
 from jaxem.storage.description import Description, find_code
 
 

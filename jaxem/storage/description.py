@@ -12,11 +12,10 @@ import jax
 import numpy as np
 
 import jaxem
-from jaxem.core.pytree import Node, Tree
-from jaxem.core.values import Constant
-from jaxem.families.frame import FrameFamily
-from jaxem.families.frame_columns import Column
+from jaxem.families.frame import Column, FrameFamily
 from jaxem.models.unlike import Unlike
+from jaxem.numerics.pytree import Node, Tree
+from jaxem.numerics.user_code import Constant
 from jaxem.storage.archive import NUMBER_KINDS, Arrays
 
 Description = Any

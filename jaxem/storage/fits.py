@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxem.core.control import compiled, is_concrete
-from jaxem.core.latent import ComponentModel
-from jaxem.core.model import Model
-from jaxem.core.names import names_in, with_names
-from jaxem.core.pytree import Tree, subtract
+from jaxem.data.names import names_in, with_names
+from jaxem.numerics.control import compiled, is_concrete
+from jaxem.numerics.pytree import Tree, subtract
+from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.model import Model
 from jaxem.storage import archive
 from jaxem.storage.archive import Arrays
 from jaxem.storage.containers import in_own_classes

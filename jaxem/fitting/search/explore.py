@@ -6,9 +6,6 @@ import jax
 import numpy as np
 
 from jaxem.algorithms.default import default_algorithm
-from jaxem.core.control import branch, choose, compiled, fetch, placeholder, repeat
-from jaxem.core.model import Model
-from jaxem.core.pytree import Node, Tree, same_structure
 from jaxem.fitting.driver import Outcome, Plan, Start, drive, finish
 from jaxem.fitting.lanes import side_by_side
 from jaxem.fitting.result import Flaw, Runs, Status
@@ -17,6 +14,9 @@ from jaxem.fitting.search.partitions import Repair, scramble, uniform
 from jaxem.fitting.search.problem import Candidate, Problem, Sample, better, blank
 from jaxem.fitting.search.settings import Effort
 from jaxem.fitting.search.swaps import merge_costs, rank, swap
+from jaxem.numerics.control import branch, choose, compiled, fetch, placeholder, repeat
+from jaxem.numerics.pytree import Node, Tree, same_structure
+from jaxem.protocols.model import Model
 
 
 class _Search(Node):
@@ -41,7 +41,7 @@ def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
     """The best fit that the search finds."""
     model, survey, xp = problem.model, problem.survey, problem.xp
     effort = settings.effort(
-        problem.units, survey.width, problem.k, problem.sample_size, survey.from_few_rows, problem.has_many_columns
+        problem.size, survey.width, problem.k, problem.sample_size, survey.from_few_rows, problem.has_many_columns
     )
     if problem.is_wide:
         effort = Effort(effort.sample, 1, 0, 1, race=False)
@@ -49,7 +49,7 @@ def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
             plan = plan.replace(algorithm=problem.algorithm)
     race = plan
     if effort.race:
-        tol = xp.maximum(settings.RACE_TOLERANCE / problem.number(effort.sample or problem.units), survey.tolerance)
+        tol = xp.maximum(settings.RACE_TOLERANCE / problem.number(effort.sample or problem.size), survey.tolerance)
         steps = settings.RACE_STEPS * (1 if model.exact else 8)  # a step of L-BFGS takes one pass, and goes less far
         race = plan.replace(algorithm=problem.algorithm, tol=tol, max_steps=steps, stop="gain")
         race = race.replace(max_steps=xp.minimum(steps, xp.maximum(plan.max_steps, 2)))
@@ -57,7 +57,7 @@ def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
     state = _explore(problem, race, method, effort)
     sample, best = state.sample, state.best
     rows = sample.rows if effort.sample is None else problem.rows
-    if effort.sample is not None and problem.units * survey.width >= settings.ABREAST_WORK:
+    if effort.sample is not None and problem.size * survey.width >= settings.PARALLEL_WORK:
         rows = side_by_side(model, rows, survey.width)
     if problem.k > 1 and not problem.is_wide:
         wanted = plan.max_steps >= settings.RACE_STEPS
@@ -67,7 +67,7 @@ def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
     if effort.race:
         last = problem.run(sample, rows, problem.resumed(sample, rows, best.params, effort.most), plan)
         if effort.sample is None:  # on the floor of arithmetic, further steps can follow rounding errors uphill
-            fell = best.beats(last, 1 / survey.observations) & (best.score < last.score)
+            fell = best.beats(last, 1 / survey.effective_size) & (best.score < last.score)
             last = choose(fell & fetch(best.outcome.result.collapsed).any(), best, last)
         best = last
     return best.outcome.replace(result=best.outcome.result.replace(runs=state.runs))
@@ -76,7 +76,7 @@ def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
 def _explore(problem: Problem, plan: Plan, method: str | None, effort: Effort) -> _Search:
     """Starts and repairs. The runs follow one another, so each can be dropped as soon as it lags."""
     xp, sampled = problem.xp, effort.sample is not None
-    count = problem.number(effort.sample) if sampled else problem.survey.observations
+    count = problem.number(effort.sample) if sampled else problem.survey.effective_size
 
     def is_confirmed(state: _Search) -> Any:
         """Whether the maximum is an easy one. Few random rows seldom start a narrow line, so for those it never is."""
@@ -136,7 +136,7 @@ def _next_start(problem: Problem, state: _Search, method: str | None, fresh: Any
     if best is None:
         return problem.start(state.sample, number, move)
     usual = settings.REPAIRS if problem.model.rowwise else settings.REPAIRS_OF_SEQUENCES
-    repairs = xp.asarray(usual if problem.units > settings.FEW_UNITS else settings.REPAIRS_OF_FEW, np.int32)
+    repairs = xp.asarray(usual if problem.size > settings.FEW_OBSERVATIONS else settings.REPAIRS_OF_FEW, np.int32)
     repairing = repairs[(state.repairs - int(problem.sample_size is not None)) % len(repairs)]
     vacant = _least_needed(problem, best, state.failures, number) & (settings.Move(*repairing).scatter == 0)
     repair = Repair(best.review.owner, best.review.misfit, xp.where(fresh, problem.survey.active, vacant))

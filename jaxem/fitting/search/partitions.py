@@ -7,18 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.core.assign import arg_max
-from jaxem.core.control import array_module, compiled
-from jaxem.core.latent import ComponentModel, Guide
-from jaxem.core.linalg import invert_lower, matmul
-from jaxem.core.pytree import Node, static
-from jaxem.core.rows import Rows
+from jaxem.data.rows import Rows
 from jaxem.fitting.search import settings
 from jaxem.fitting.search.settings import Move
+from jaxem.numerics.control import array_module, compiled
+from jaxem.numerics.linalg import invert_lower, matmul
+from jaxem.numerics.pytree import Node, static
+from jaxem.numerics.simplex import arg_max
+from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.starts import Guide
 
 
 class Space(Node):
-    """The units as points.
+    """The observations as points.
 
     Attributes:
         points: (p, u) standardised: (x − centre) / scale.
@@ -45,8 +46,11 @@ class Space(Node):
 
 @compiled()
 def space_of(model: ComponentModel, rows: Rows) -> Space:
-    units = lax.stop_gradient(model.units(rows))
-    shares, points = units.weights / units.weights.sum(), model.family.points(units.x).T.astype(rows.dtype)
+    observations = lax.stop_gradient(model.observations(rows))
+    shares, points = (
+        observations.weights / observations.weights.sum(),
+        model.family.points(observations.x).T.astype(rows.dtype),
+    )
     known = ~jnp.isnan(points)
     first = jnp.where(known[:, 0], points[:, 0], 0)
     points = jnp.where(known, points - first[:, None], 0)  # makes a constant column exactly 0
@@ -57,7 +61,9 @@ def space_of(model: ComponentModel, rows: Rows) -> Space:
     if len(points) <= settings.MOST_WHITENED:
         correlation = (shares[None] * points) @ points.T + 1e-5 * np.eye(len(points), dtype=shares.dtype)
         whitening = jnp.nan_to_num(invert_lower(lax.linalg.cholesky(correlation, symmetrize_input=False)))
-    return Space(points, first + mean, scale, whitening, shares, units.labels, model.family.seed_rows(units.x))
+    return Space(
+        points, first + mean, scale, whitening, shares, observations.labels, model.family.seed_rows(observations.x)
+    )
 
 
 def uniform(seed: Any, stream: Any, size: int) -> Any:
@@ -83,7 +89,7 @@ class Repair(Node):
     """What a partition keeps of a fit.
 
     Attributes:
-        owner: (u,) each unit's most probable component.
+        owner: (u,) each observation's most probable component.
         misfit: (u,) how much worse than is usual there each is explained.
         vacant: (k,) the components to seed anew. For a fresh start, all of them.
     """
@@ -126,7 +132,7 @@ def _cluster(space: Space, repair: Repair, active: Array, move: Move, seed: Arra
     far, peels, extreme = jnp.finfo(shares.dtype).max / 2**40, move.peel > 0, move.peel > 1
 
     def lloyd(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Before the seeding, this gives the units of vacant components to the others."""
+        """Before the seeding, this gives the observations of vacant components to the others."""
         owner = _labelled(space, state[0])
         members = jnp.where(owner[None] == index[:, None], shares[None], 0)
         size = members.sum(1)
@@ -166,9 +172,9 @@ def _cluster(space: Space, repair: Repair, active: Array, move: Move, seed: Arra
 
 
 def _race(clocks: Array) -> tuple[Array, Array]:
-    """The units with the largest clock in each of a few interleaved groups, and those clocks.
+    """The observations with the largest clock in each of a few interleaved groups, and those clocks.
 
-    For clocks of weight / uniform, that draws a unit about in proportion to its weight, with no sort or running sum.
+    For clocks of weight / uniform, that draws about in proportion to the weights, with no sort or running sum.
     """
     groups = settings.SEED_TRIES
     table = jnp.pad(clocks, (0, -len(clocks) % groups)).reshape(-1, groups)

@@ -10,19 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.algorithms.base import Algorithm
 from jaxem.algorithms.default import default_algorithm
 from jaxem.algorithms.em import EM
-from jaxem.core.control import array_module, choose, compiled, fetch, placeholder
-from jaxem.core.latent import ComponentModel, Guide
-from jaxem.core.pytree import Node, Tree, epsilon, same_structure
-from jaxem.core.rows import Rows
+from jaxem.data.rows import Rows
 from jaxem.fitting.driver import Outcome, Plan, Start, drive, finish, scored
 from jaxem.fitting.result import Runs
 from jaxem.fitting.search import settings
 from jaxem.fitting.search.partitions import Repair, Space, partition, scramble, space_of
 from jaxem.fitting.search.soundness import review
 from jaxem.fitting.survey import Survey
+from jaxem.numerics.control import array_module, choose, compiled, fetch, placeholder
+from jaxem.numerics.pytree import Node, Tree, epsilon, same_structure
+from jaxem.protocols.algorithm import Algorithm
+from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.starts import Guide
 
 _UNRUN = 9  # ranks behind every `Flaw`
 
@@ -66,7 +67,7 @@ class Sample(Node):
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """One fit. Its `model` may be padded beyond the user's `k`, and its rows beyond `units` rows or time steps."""
+    """One fit. Its `model` may be padded beyond the user's `k`, and its rows beyond `size` rows or time steps."""
 
     model: Any
     rows: Any
@@ -74,17 +75,17 @@ class Problem:
     key: Any
     seed: Any
     k: int
-    units: int
+    size: int
 
     @classmethod
     def of(cls, model: Any, rows: Any, survey: Survey, key: Any, shape: Any = None) -> "Problem":
-        """`shape` is that of the units before they were padded."""
+        """`shape` is that of the observations before they were padded."""
         k = model.num_components
         if k and isinstance(survey.active, np.ndarray):
             k -= model.k - int(survey.active.sum())
         words = () if key is None else fetch(jax.random.key_data(key))
         seed = functools.reduce(scramble, words, np.zeros(1, np.uint32))
-        return cls(model, rows, survey, key, seed, k, survey.units if shape is None else math.prod(shape))
+        return cls(model, rows, survey, key, seed, k, survey.size if shape is None else math.prod(shape))
 
     @functools.cached_property
     def xp(self) -> Any:
@@ -93,7 +94,7 @@ class Problem:
 
     @functools.cached_property
     def sample_size(self) -> int | None:
-        return settings.sample_size(self.units, self.k, self.survey.min_rows, self.rows.axis_name is not None)
+        return settings.sample_size(self.size, self.k, self.survey.min_rows, self.rows.axis_name is not None)
 
     @property
     def has_many_columns(self) -> bool:
@@ -104,7 +105,7 @@ class Problem:
     def is_wide(self) -> bool:
         """Whether components have too few rows for their covariances. The likelihood then cannot rank partitions."""
         columns = self.survey.min_rows // 2
-        return columns > 2 * settings.WIDE_PARAMS and self.units < self.k * columns
+        return columns > 2 * settings.WIDE_PARAMS and self.size < self.k * columns
 
     @property
     def algorithm(self) -> Algorithm:
@@ -152,7 +153,7 @@ class Problem:
             start = Start(self.guided(sample, start), start.number)
         outcome, sizes = drive(model, rows, start, self.key, plan, to_beat), None
         if self.sample_size is not None:
-            sizes = fetch(outcome.shares) * (self.number(np.nan) if on_sample else self.survey.observations)
+            sizes = fetch(outcome.shares) * (self.number(np.nan) if on_sample else self.survey.effective_size)
         seen = review(model, sample.rows, outcome.result.params, outcome.floored, self.survey, sizes)
         seen = seen.replace(**fetch({name: vars(seen)[name] for name in ("overlap", "flaws", "optimism")}))
         outcome = scored(model, rows, outcome, seen.log_likelihood) if on_sample else finish(model, rows, outcome)
@@ -188,4 +189,4 @@ def blank(model: ComponentModel, rows: Rows, key: Array, number: Any) -> Tree:
 @compiled("size")
 def _subsample(model: ComponentModel, params: Tree, rows: Rows, seed: Array, size: int) -> Rows:
     key = jax.random.wrap_key_data(jnp.concatenate([seed, seed]), impl="threefry2x32")
-    return model.subsample(params, rows, size, key).replace(valid=rows.valid, floor=rows.floor)
+    return model.starts.subsample(params, rows, size, key).replace(valid=rows.valid, floor=rows.floor)

@@ -3,21 +3,21 @@
 import math
 from typing import NamedTuple
 
-# Samples. Up to ALL_UNITS, the search works on all rows, or on all time steps.
-ALL_UNITS = 32_768
+# Samples. Up to ALL_OBSERVATIONS, the search works on all rows, or on all time steps.
+ALL_OBSERVATIONS = 32_768
 SAMPLE = 8192
 SAMPLE_PER_ROW_NEEDED = 16  # the sample holds this many times the rows that all components need
-MOST_LOGITS = 2**25  # components times sampled units, which bounds the memory
+MOST_LOGITS = 2**25  # components times sampled observations, which bounds the memory
 
 # Effort, for a pass that holds `work` numbers.
 CHEAP_WORK = 2**21  # up to here a run takes a few milliseconds
-ABREAST_WORK = 2**27  # from here on a second core saves the last run more time than its code takes to compile
+PARALLEL_WORK = 2**27  # from here on a second core saves the last run more time than its code takes to compile
 MOST_RUNS, USUAL_RUNS, FEWEST_RUNS = 30, 10, 3
 MOST_REPAIRS = 70  # and one for each component
 MANY_COMPONENTS = 11  # from here on every start has faults, so repairs and swaps pay better than more starts
 FEW_REPAIRS, FEW_REPAIRS_OF_SAMPLE = 12, 3  # that may fail on end among so many
 CONFIRMING_HITS = 3  # starts that must agree for the search to halve its effort
-FEW_UNITS = 500
+FEW_OBSERVATIONS = 500
 RACE_STEPS = 12  # for a run that will be finished later if it wins
 RACE_TOLERANCE = 0.3  # nats, on the rows that such a run sees
 MARGIN = 0.02  # nats by which a run must beat the best; closer ones have found the same maximum
@@ -45,7 +45,10 @@ NARROW_EVIDENCE = 1.5  # its proof, in nats for each parameter and for each log 
 FEWEST_SWAP_ROWS = 2000
 FEWEST_TRIALS = 12  # splits measured side by side
 SPLIT_ROUNDS, MERGE_ROUNDS = 14, 3
-FIRST_BALLAST, LAST_BALLAST = 4.0, 0.5  # rows of the parent that each half keeps, in units of the rows that it needs
+FIRST_SHRINKAGE, LAST_SHRINKAGE = (
+    4.0,
+    0.5,
+)  # rows of the parent that each half keeps, as a multiple of the rows that it needs
 CHANCE_GAIN = 1.5  # nats for each parameter that a needless component can gain by fitting noise
 MISSED_BY_REPAIRS = 20  # a cluster that they miss may be worth this many chance gains
 PLAIN_PARAMS = 30  # in a component, up to which its confused rows show what a merge would cost
@@ -60,8 +63,8 @@ class Move(NamedTuple):
         geometry: 0 measures distances on standardised columns, 1 on whitened ones, and 2 in the data's own units.
         spread_out: Seeds are drawn by their distance from the others, as in k-means++, and not uniformly.
         lloyd: Rounds of Lloyd's algorithm after seeding.
-        scatter: The percentage of units that go to a random component.
-        peel: At 1, a new component takes the worse explained units of another; at 2, the very worst of all.
+        scatter: The percentage of observations that go to a random component.
+        peel: At 1, a new component takes the worse explained observations of another; at 2, the very worst of all.
     """
 
     geometry: int = 0
@@ -92,14 +95,14 @@ REPAIRS_OF_FEW = (
     Move(0, 1, 2), Move(scatter=10), Move(peel=1), Move(scatter=7), Move(1, 1, 2), Move(scatter=25), Move(0),
     Move(scatter=10), Move(1), Move(scatter=12),
 )  # fmt: skip
-"""On up to `FEW_UNITS` rows, a better maximum may differ by only a few of them. Scattering some finds it."""
+"""On up to `FEW_OBSERVATIONS` rows, a better maximum may differ by only a few of them. Scattering some finds it."""
 
 
 class Effort(NamedTuple):
     """How hard to search.
 
     Attributes:
-        sample: The number of units to search on, or None for all.
+        sample: The number of observations to search on, or None for all.
         patience: How many repairs may fail on end.
         most: The most runs in all.
         race: Runs are cut short, and only the winner is finished.
@@ -112,24 +115,24 @@ class Effort(NamedTuple):
     race: bool
 
 
-def sample_size(units: int, k: int, min_rows: int, sharded: bool) -> int | None:
+def sample_size(n: int, k: int, min_rows: int, sharded: bool) -> int | None:
     """How many units starts are made from; None if the data are small enough to use them all."""
     wanted = max(SAMPLE, SAMPLE_PER_ROW_NEEDED * k * min_rows)
-    size = min(2 ** math.ceil(math.log2(wanted)), ALL_UNITS, MOST_LOGITS // k)
+    size = min(2 ** math.ceil(math.log2(wanted)), ALL_OBSERVATIONS, MOST_LOGITS // k)
     size = max(size, SAMPLE_PER_ROW_NEEDED * k)
-    return size if sharded or (units > 2 * size and (units > ALL_UNITS or units * k > MOST_LOGITS)) else None
+    return size if sharded or (n > 2 * size and (n > ALL_OBSERVATIONS or n * k > MOST_LOGITS)) else None
 
 
-def effort(units: int, width: int, k: int, sample: int | None, from_few_rows: bool, many_columns: bool) -> Effort:
+def effort(n: int, width: int, k: int, sample: int | None, from_few_rows: bool, many_columns: bool) -> Effort:
     """The effort for this many units, when a pass holds `width` numbers for each."""
-    work = (sample or units) * width
+    work = (sample or n) * width
     if k == 1:
         return Effort(sample, 1, 0, 1, sample is not None)
     runs = min(max(CHEAP_WORK // work, USUAL_RUNS), MOST_RUNS)
     if work > CHEAP_WORK:
         runs = max(round(USUAL_RUNS * math.sqrt(CHEAP_WORK / work)), FEWEST_RUNS)
     if sample is not None:  # about as much work as the last run on all rows
-        runs = min(runs, max(units // (3 * sample), 6))
+        runs = min(runs, max(n // (3 * sample), 6))
     starts, patience = (max(runs // 2, 2) if k < MANY_COMPONENTS else 2), 3 * runs // 4 + min(k // 2, runs // 2)
     starts *= 3 if from_few_rows and work <= CHEAP_WORK else 1
     if k >= MANY_COMPONENTS:

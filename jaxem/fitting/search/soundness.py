@@ -5,24 +5,24 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.core.assign import arg_max, softmax
-from jaxem.core.control import compiled
-from jaxem.core.family import spreads
-from jaxem.core.latent import ComponentModel
-from jaxem.core.pytree import Node, Tree, epsilon
-from jaxem.core.rows import Rows
+from jaxem.data.rows import Rows
 from jaxem.fitting.driver import common_floors
 from jaxem.fitting.result import Flaw
 from jaxem.fitting.search import settings
 from jaxem.fitting.survey import Survey
+from jaxem.numerics.control import compiled
+from jaxem.numerics.pytree import Node, Tree, epsilon
+from jaxem.numerics.simplex import arg_max, softmax
+from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.family import spreads
 
 
 class Review(Node):
-    """How a fit explains the units of a sample.
+    """How a fit explains the observations of a sample.
 
     Attributes:
         log_likelihood: Their weighted total.
-        owner: (u,) each unit's most probable component.
+        owner: (u,) each observation's most probable component.
         misfit: (u,) by how many nats each is explained worse than is usual in that component.
         overlap: (k, k) the number of observations of each component that might as well belong to each other one.
         flaws: (k,) each component's `Flaw`.
@@ -43,12 +43,12 @@ def review(model: ComponentModel, sample: Rows, params: Tree, floored: Array, su
 
     Args:
         floored: (k,) in how many directions each component rests on a floor.
-        sizes: If the units are a sample: (k,) the observations in each component of a fit to all rows, or NaN for a
-            fit to the sample, in which a unit is one observation whatever it stands for. Else None.
+        sizes: For a sample: (k,) the size of each component of a fit to all rows, or NaN for a fit to the sample,
+            in which each draw counts once whatever its weight. Else None.
     """
-    log_likelihood, logits = model.assess(params, sample.replace(few=True))
-    units, active = model.units(sample), model.active
-    shares, q = units.weights / units.weights.sum(), softmax(logits)[0]
+    log_likelihood, logits = model.starts.assess(params, sample.replace(small=True))
+    observations, active = model.observations(sample), model.active
+    shares, q = observations.weights / observations.weights.sum(), softmax(logits)[0]
     owner, held = arg_max(logits), jnp.where(q > 0, logits, 0)
     overlap = (q * shares[None]) @ q.T
     share = overlap.sum(1)
@@ -57,15 +57,15 @@ def review(model: ComponentModel, sample: Rows, params: Tree, floored: Array, su
     surprise = typical[:, None] - logits
     misfit = typical[owner] - logits.max(0)
 
-    n, size, optimism = survey.observations, share * survey.observations, jnp.zeros_like(share)
+    n, size, optimism = survey.effective_size, share * survey.effective_size, jnp.zeros_like(share)
     if sizes is not None:
         counted = q @ jnp.sign(shares)
         size, n = jnp.where(jnp.isnan(sizes), counted, sizes), jnp.where(jnp.isnan(sizes[0]), counted.sum(), n)
-        # Half a nat for each parameter, times the weight of the units behind it. Without this, splitting a common
-        # cluster along the sample's noise would beat finding a rare one.
+        # A fit scores its own sample too highly, by about half a nat for each parameter times the weight of one draw.
+        # Uncorrected, a needless split of a common cluster would score better than finding a rare cluster.
         optimism = jnp.where(active, 0.5 * survey.component_params * (q @ shares**2) * within, 0)
 
-    least, k = model.family.min_rows(units.x), active.sum(dtype=share.dtype)
+    least, k = model.family.min_rows(observations.x), active.sum(dtype=share.dtype)
     empty = size < 1e-3
     unusual, found = floored > common_floors(floored, active & ~empty), spreads(model, params)
     beyond, background = unusual & (floored > survey.supported), (0, len(floored) - model.k)
@@ -100,5 +100,5 @@ def review(model: ComponentModel, sample: Rows, params: Tree, floored: Array, su
     flaws = jnp.where(empty | (spike & ~apart), Flaw.SPIKE.value, jnp.where(handful & ~apart, Flaw.HANDFUL.value, 0))
     flaws = jnp.where(active, flaws, 0).astype(jnp.int32)
     return Review(
-        log_likelihood, owner, model.in_context(sample, misfit), overlap * survey.observations, flaws, optimism
+        log_likelihood, owner, model.starts.in_context(sample, misfit), overlap * survey.effective_size, flaws, optimism
     )

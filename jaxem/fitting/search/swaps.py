@@ -12,17 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.core.assign import softmax
-from jaxem.core.control import array_module, branch, compiled, fetch, repeat
-from jaxem.core.linalg import each_matrix
-from jaxem.core.pytree import Node, Tree
-from jaxem.core.rows import Rows
-from jaxem.core.rowwise import RowwiseModel
-from jaxem.core.tiling import Tile
+from jaxem.data.rows import Rows
+from jaxem.data.tiling import Tile
 from jaxem.fitting.driver import Plan
 from jaxem.fitting.search import settings
 from jaxem.fitting.search.partitions import Space, scramble, uniform
 from jaxem.fitting.search.problem import Candidate, Problem, Sample, better
+from jaxem.numerics.control import array_module, branch, compiled, fetch, repeat
+from jaxem.numerics.linalg import each_matrix
+from jaxem.numerics.pytree import Node, Tree
+from jaxem.numerics.simplex import softmax
+from jaxem.protocols.rowwise import RowwiseModel
 
 
 class Trials(Node):
@@ -71,11 +71,11 @@ def swap(problem: Problem, sample: Sample, rows: Rows, best: Candidate, plan: Pl
     model, survey, xp = problem.model, problem.survey, problem.xp
     if not (isinstance(model, RowwiseModel) and model.interchangeable and rows.tiles.labels is None):
         return best
-    if problem.units < settings.FEWEST_SWAP_ROWS:
+    if problem.size < settings.FEWEST_SWAP_ROWS:
         return best
     chance = settings.CHANCE_GAIN * survey.component_params
     # What a missed cluster may be worth: more than this would have shown in the sample, or to the repairs.
-    hidden = chance * problem.units / (problem.sample_size or problem.units)
+    hidden = chance * problem.size / (problem.sample_size or problem.size)
     on_sample = problem.sample_size is not None and rows is sample.rows
     chance = hidden if on_sample else chance  # a fit gains from the sample's noise as it would from a cluster
     # Among many columns a needless component fits its own rows so well that few of them look confused.
@@ -86,7 +86,7 @@ def swap(problem: Problem, sample: Sample, rows: Rows, best: Candidate, plan: Pl
     most_patience = settings.SWAP_PATIENCE * (2 if problem.sample_size is None else 1)
     most_patience = 2 if problem.has_many_columns else most_patience  # there a round costs as much as two runs
     most = settings.MOST_SWAP_ROUNDS + problem.k // 4
-    measured = rows.replace(few=True) if on_sample else rows  # a second fast kernel would not repay its compilation
+    measured = rows.replace(small=True) if on_sample else rows  # a second fast kernel would not repay its compilation
 
     def run(params: Tree, number: Any, to_beat: Any = np.inf) -> Candidate:
         return problem.run(sample, rows, problem.resumed(sample, rows, params, number), plan, to_beat)
@@ -98,26 +98,26 @@ def swap(problem: Problem, sample: Sample, rows: Rows, best: Candidate, plan: Pl
         )
         merges = _plan_merges(xp, splits, old.review.overlap, survey.active)
         merged = fetch(measure(model, measured, old.params, merges, np.int32(settings.MERGE_ROUNDS), problem.number(0)))
-        optimism = old.review.optimism * survey.observations * problem.number(on_sample)
+        optimism = old.review.optimism * survey.effective_size * problem.number(on_sample)
         cost = xp.where(old.review.flaws > 0, 0, xp.maximum(-merged.gain[: model.num_components] - optimism, 0))
         cost = xp.where(survey.active & ~xp.isnan(cost), cost, np.inf)
         patience = xp.where(cost.min() < chance, most_patience, xp.where(cost.min() < hidden, most_patience // 2, 0))
 
         def try_splits(state: _Swapping) -> _Swapping:
-            ballast = problem.number(survey.min_rows)
-            split = fetch(measure(model, measured, old.params, splits, np.int32(settings.SPLIT_ROUNDS), ballast))
+            shrinkage = problem.number(survey.min_rows)
+            split = fetch(measure(model, measured, old.params, splits, np.int32(settings.SPLIT_ROUNDS), shrinkage))
             parent, partner = fetch((splits.parent, merges.partner[: model.num_components]))
             gain = _sound_gains(problem, old, split) - optimism[parent]
             params, worthwhile = _swapped(problem, split, merged, parent, partner, gain, cost, state.failures)
 
             def try_run(state: _Swapping) -> _Swapping:
-                margin = problem.number(settings.MARGIN) / survey.observations
+                margin = problem.number(settings.MARGIN) / survey.effective_size
                 new = run(
                     params,
                     state.number,
-                    xp.where(old.flaw == 0, old.outcome.energy + optimism.max() / survey.observations, np.inf),
+                    xp.where(old.flaw == 0, old.outcome.energy + optimism.max() / survey.effective_size, np.inf),
                 )
-                progress = new.beats(old, chance / 2 / survey.observations)
+                progress = new.beats(old, chance / 2 / survey.effective_size)
                 return state.replace(best=better(new, old, margin)[0], failures=xp.where(progress, 0, state.failures))
 
             return branch(worthwhile, try_run, state.replace(failures=state.failures + 1))
@@ -148,17 +148,17 @@ def rank(values: Any) -> Any:
 
 
 @compiled()
-def measure(model: RowwiseModel, rows: Rows, params: Tree, trials: Trials, rounds: Any, ballast: Array) -> Measured:
+def measure(model: RowwiseModel, rows: Rows, params: Tree, trials: Trials, rounds: Any, shrinkage: Array) -> Measured:
     """Run the trials side by side, each as if it were the only change to the fit.
 
     They are further components of one mixture, so a round is one pass and one M-step.
 
     Args:
-        ballast: The rows that a component needs. Each new one keeps some of its parent's, so that it cannot collapse.
+        shrinkage: The rows that a component needs. Each new one keeps some of its parent's, so that it cannot collapse.
     """
     k, c = model.num_components, len(trials.parent)
     bank = model.replace(k=k + 2 * c, num_active=None)
-    rows, merging = rows.replace(abreast=False), (trials.parent != trials.partner)[:, None]
+    rows, merging = rows.replace(parallel=False), (trials.parent != trials.partner)[:, None]
 
     def shares_of(params: Tree) -> Array:
         log_shares = bank.log_shares(params)
@@ -166,8 +166,8 @@ def measure(model: RowwiseModel, rows: Rows, params: Tree, trials: Trials, round
 
     def one_round(number: Array, last: Measured) -> Measured:
         shares, progress = shares_of(last.params), (number / rounds).astype(rows.dtype)
-        kept = ballast * settings.FIRST_BALLAST * (settings.LAST_BALLAST / settings.FIRST_BALLAST) ** progress
-        kept = jnp.minimum(kept / jnp.maximum(shares[trials.parent] * rows.observations, 1), 0.02)[:, None]
+        kept = shrinkage * settings.FIRST_SHRINKAGE * (settings.LAST_SHRINKAGE / settings.FIRST_SHRINKAGE) ** progress
+        kept = jnp.minimum(kept / jnp.maximum(shares[trials.parent] * rows.effective_size, 1), 0.02)[:, None]
 
         def assign(logits: Array, tile: Tile) -> tuple[Array, Array]:
             q, log_prob = softmax(jnp.where(model.active[:, None], logits[:k], -jnp.inf))
@@ -188,11 +188,11 @@ def measure(model: RowwiseModel, rows: Rows, params: Tree, trials: Trials, round
             return jnp.concatenate([q, own.reshape(2 * c, -1)]) * tile.weights[None], jnp.log(density)
 
         stats = bank.statistics(last.params, rows.replace(base=0 * rows.base), assign=assign)
-        update = bank.maximize(last.params, stats.replace(log_likelihood=0 * rows.base, noise=0 * rows.base))
+        update = bank.maximize(last.params, stats.replace(log_likelihood=0 * rows.base, rounding_error=0 * rows.base))
         # A trial must pay for any weight that it takes from the others.
         taken = shares[k:].reshape(2, c).sum(0) - shares[trials.parent] - merging[:, 0] * shares[trials.partner]
-        gain = (stats.log_likelihood / rows.total - taken) * rows.observations
-        sizes = stats.components["count"][k:].reshape(2, c) * (rows.observations / rows.total)
+        gain = (stats.log_likelihood / rows.total - taken) * rows.effective_size
+        sizes = stats.components["count"][k:].reshape(2, c) * (rows.effective_size / rows.total)
         return Measured(update.params, gain, sizes, update.floored[k:].reshape(2, c))
 
     first = bank.take(params, jnp.concatenate([jnp.arange(k, dtype=jnp.int32), trials.parent, trials.parent]))

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from jaxem.core.data import Data, num_rows
-from jaxem.core.entry import read
-from jaxem.core.model import Model
-from jaxem.core.names import names_in
-from jaxem.core.pytree import Tree
+from jaxem.data.arrays import Data, num_rows
+from jaxem.data.names import names_in
+from jaxem.entry import read
+from jaxem.numerics.pytree import Tree
+from jaxem.protocols.model import Model
 
 _SLICE = 2**20  # cells of an array that are read at a time
 

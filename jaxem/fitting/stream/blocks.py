@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.core.control import compiled
-from jaxem.core.data import Data
-from jaxem.core.entry import first_fault, refuse_too_few
-from jaxem.core.model import Model
-from jaxem.core.padding import aligned_zeros
-from jaxem.core.pytree import Tree, float_type
-from jaxem.core.rows import Rows
-from jaxem.core.tiling import Use
+from jaxem.data.arrays import Data
+from jaxem.data.padding import aligned_zeros
+from jaxem.data.rows import Rows
+from jaxem.data.tiling import Use
+from jaxem.entry import first_fault, refuse_too_few
 from jaxem.fitting.stream.batches import Piece, Reader, cells_in_row, open_pieces, power_of_two, release
+from jaxem.numerics.control import compiled
+from jaxem.numerics.pytree import Tree, float_type
+from jaxem.protocols.model import Model
 
 
 class ExhaustedError(ValueError):
@@ -92,7 +92,7 @@ class Stream:
         return jnp.asarray(self.sums[0], self.dtype)
 
     @property
-    def observations(self) -> Array:
+    def effective_size(self) -> Array:
         return jnp.asarray(self.sums[1], self.dtype)
 
     @property
@@ -109,7 +109,7 @@ class Stream:
         for block in blocks:
             rows = self._prepare(block)
             if self.passes == 0:
-                self.sums += jax.device_get([rows.total, rows.observations, rows.count])
+                self.sums += jax.device_get([rows.total, rows.effective_size, rows.count])
             yield block, rows
         self.passes += 1
 

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxem.core.data import Data
-from jaxem.core.files import write_arrays
-from jaxem.core.pytree import Tree
+from jaxem.data.arrays import Data
+from jaxem.data.files import write_arrays
+from jaxem.numerics.pytree import Tree
 
 
 class Checkpoint:

@@ -10,15 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.algorithms.base import Algorithm
 from jaxem.algorithms.default import default_algorithm
-from jaxem.core.control import compiled, is_concrete
-from jaxem.core.data import Data
-from jaxem.core.entry import refuse_too_few
-from jaxem.core.model import Model
-from jaxem.core.names import with_names
-from jaxem.core.options import positive_integer
-from jaxem.core.pytree import Tree, cast, zeros_like
+from jaxem.data.arrays import Data
+from jaxem.data.names import with_names
+from jaxem.entry import refuse_too_few
 from jaxem.fitting import precision
 from jaxem.fitting.driver import RUNNING, Plan, Run, advance, begin, conclude, finish
 from jaxem.fitting.fit import fit_sample, make_plan, read_start
@@ -29,6 +24,11 @@ from jaxem.fitting.stream.blocks import ExhaustedError, Stream
 from jaxem.fitting.stream.checkpoint import Checkpoint
 from jaxem.fitting.stream.passes import Streamed, StreamedOnline
 from jaxem.fitting.stream.sample import Reservoir, evenly_spaced
+from jaxem.numerics.checks import positive_integer
+from jaxem.numerics.control import compiled, is_concrete
+from jaxem.numerics.pytree import Tree, cast, zeros_like
+from jaxem.protocols.algorithm import Algorithm
+from jaxem.protocols.model import Model
 from jaxem.steps import require_rows
 
 _Found = tuple[Runs, Array] | None  # the runs of the search on the sample, and the flaw of the best

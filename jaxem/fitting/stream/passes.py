@@ -15,14 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.algorithms.base import Algorithm, State
 from jaxem.algorithms.online import Online, Window
-from jaxem.core.assign import Assign
-from jaxem.core.control import compiled
-from jaxem.core.model import Model, Statistics, Update
-from jaxem.core.pytree import Tree, zeros_like
-from jaxem.core.rows import Rows, compensated_add
+from jaxem.data.rows import Rows, compensated_add
 from jaxem.fitting.stream.blocks import Stream
+from jaxem.numerics.control import compiled
+from jaxem.numerics.pytree import Tree, zeros_like
+from jaxem.protocols.algorithm import Algorithm, State
+from jaxem.protocols.model import Model, Statistics, Update
+from jaxem.protocols.rowwise import Assign
 
 
 class Streamed(Model):
@@ -138,7 +138,7 @@ class StreamedOnline(Algorithm):
 
         with jax.disable_jit(False):
             log_likelihood, noise = _compensated_sum(absorb(*pair) for pair in stream.read())
-            if not window.update.noise and window.stats.weight > 0:  # the stream ended before the first M-step
+            if not window.update.rounding_error and window.stats.weight > 0:  # the stream ended before the first M-step
                 window = window.replace(update=_call(inner, "maximize", window.anchor, window.stats))
             count = -(-stream.size // online.batch_size)
             return _close(online, inner, state, window, log_likelihood, noise, stream.total, count)
@@ -157,7 +157,7 @@ def _absorb_block(
     def visit(number: Array, carry: tuple[Window, Array]) -> tuple[Window, Array]:
         batch = model.prepare(jax.tree.map(lambda leaf: leaf[indices[number]], data), rows.dtype)
         window, stats = online.absorb(model, carry[0], batch.part_of(rows), total, most)
-        return window, carry[1].at[number].set(jnp.stack([stats.log_likelihood, stats.noise]))
+        return window, carry[1].at[number].set(jnp.stack([stats.log_likelihood, stats.rounding_error]))
 
     window, terms = lax.fori_loop(0, count, visit, (window, jnp.zeros((len(indices), 2), rows.dtype)))
     return window, (terms[:, 0].sum(), terms[:, 1].sum())

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.core.control import compiled
-from jaxem.core.data import Data
-from jaxem.core.names import Names
-from jaxem.core.rows import Rows
-from jaxem.core.sampling import draw
+from jaxem.data.arrays import Data
+from jaxem.data.names import Names
+from jaxem.data.rows import Rows
+from jaxem.data.sampling import draw
 from jaxem.fitting.search.settings import SAMPLE_PER_ROW_NEEDED
 from jaxem.fitting.stream.batches import Reader, cells_in_row, lengthen, open_pieces
+from jaxem.numerics.control import compiled
 
 _CELLS, _MOST_ROWS = 2**20, 2**16
 
@@ -28,7 +28,7 @@ class Reservoir:
         self.model, self.dtype, self.key = model, first.dtype, key
         self.least = 2
         if model.rowwise:
-            needed = model.k * model.family.min_rows(jax.eval_shape(model.units, first).x)
+            needed = model.k * model.family.min_rows(jax.eval_shape(model.observations, first).x)
             self.least = max(4096, 2 * SAMPLE_PER_ROW_NEEDED * needed)
         self.parts: list[Data] = []
         self.thinnings = 0
@@ -73,5 +73,5 @@ _as_data = jax.jit(lambda rows: rows.data())
 def _thin(model: Any, data: Data, key: Array, size: int, dtype: Any) -> Data:
     if model.rowwise:
         rows = model.prepare(data, dtype)
-        return model.subsample(model.blank(rows, key), rows, size, key).data()
+        return model.starts.subsample(model.blank(rows, key), rows, size, key).data()
     return draw(data, jnp.ones_like(data.weights), size, key)  # sequences stay whole, as more will join them

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.core.control import array_module, is_concrete
-from jaxem.core.family import as_floats, check_names
-from jaxem.core.pytree import Node, Params
-from jaxem.core.shares import maximize_shares
+from jaxem.models.gates import LEAST_SHARE
 from jaxem.models.hmm.recursions import IMPOSSIBLE
-from jaxem.models.weights import LEAST_SHARE
+from jaxem.numerics.checks import as_floats, check_names
+from jaxem.numerics.control import array_module, is_concrete
+from jaxem.numerics.pytree import Node, Params
+from jaxem.numerics.simplex import check_sums, maximize_shares, share_rest
 from jaxem.priors import Dirichlet
 
 NAMES = ("initial", "transition")
@@ -63,12 +63,7 @@ def read_table(values: Mapping[str, Any], k: int, where: str, partial: bool = Fa
         if part.shape != shape:
             raise ValueError(f"{name} in {where} must have shape {shape}, but has shape {part.shape}.")
         if is_concrete(part):
-            known = np.where(np.isnan(part) & partial, 0, part)
-            total, is_open = known.sum(-1), np.isnan(part).any(-1)
-            if not (np.all(known >= 0) and np.all(np.where(is_open, total < 1 + 1e-6, np.abs(total - 1) < 0.02))):
-                raise ValueError(
-                    f"{name} in {where} must hold probabilities that sum to 1 along the last axis, but is {part}."
-                )
+            check_sums(np.asarray(part) if partial else np.nan_to_num(part), f"{name} in {where}")
         parts.append(part)
     return stack(*parts)
 
@@ -102,6 +97,11 @@ class Chain(Node):
     held: Array | None
     priors: dict[str, Dirichlet]
 
+    exact = True
+
+    def loosen(self, params: ChainParams) -> ChainParams:
+        return params
+
     @property
     def free(self) -> Array:
         """The table of the probabilities that are estimated."""
@@ -119,8 +119,7 @@ class Chain(Node):
         if self.held is None:
             return params
         free, dtype = self.free, params.logits.dtype
-        shares = jax.nn.log_softmax(jnp.where(free, params.logits, IMPOSSIBLE))
-        shares += jnp.log(jnp.maximum(self._rest(), 1e-6)).astype(dtype)
+        shares = share_rest(params.logits, self.held, free, 1e-6, IMPOSSIBLE)
         return ChainParams(jnp.where(free, shares, ChainParams.of(jnp.nan_to_num(self.held).astype(dtype)).logits))
 
     def maximize(self, about: ChainParams, counts: Array) -> ChainParams:
@@ -144,11 +143,12 @@ class Chain(Node):
             total += jnp.sum(jnp.where(counted[rows], prior.log_prob(jnp.where(free[rows], shares[rows], 0), where), 0))
         return total
 
-    def num_params(self) -> Array:
+    def num_params(self, params: ChainParams) -> Array:
         return jnp.sum(jnp.where(self._reached, jnp.maximum(self.free.sum(1) - 1, 0), 0))
 
-    def squared_length(self, about: ChainParams, change: ChainParams, visits: Array) -> Array:
-        """The Fisher metric, for (k + 1,) uses of each distribution. A probability on its way to 0 fades out of it."""
+    def squared_length(self, about: ChainParams, change: ChainParams, shares: Array, first: Any = 0) -> Array:
+        """The Fisher metric for one time step, of which `first` begin a sequence. A vanishing probability fades out."""
+        visits = jnp.concatenate([jnp.full(1, first, shares.dtype), shares])
         probs = jnp.exp(self.log_probs(about))
         change_ = jnp.where(probs > 0, change.logits, 0)
         centred = change_ - jnp.sum(probs * change_, 1, keepdims=True)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.core.pytree import Node, static
+from jaxem.numerics.pytree import Node, static
 
 _SHORTEST_CHUNK = 64
 

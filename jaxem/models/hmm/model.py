@@ -1,7 +1,5 @@
 """Hidden Markov models: the component at each time step depends on the one before."""
 
-import dataclasses
-import math
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,25 +8,27 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.core.chart import Chart, Patch
-from jaxem.core.data import Data, as_arrays
-from jaxem.core.family import Estimate, Faults, Values, as_floats, check_names
-from jaxem.core.latent import ComponentModel, Guide, Terms, Units
-from jaxem.core.model import Statistics, Update
-from jaxem.core.names import NamedParams
-from jaxem.core.options import positive_integer
-from jaxem.core.padding import Padded, Slack
-from jaxem.core.pytree import Tree, cast, epsilon, float_type
-from jaxem.core.rows import Rows, across
-from jaxem.core.tiling import Tile, Use
-from jaxem.models.counting import num_active_params
-from jaxem.models.held import checked_components, constrain_components
-from jaxem.models.hmm import sequences, starts
+from jaxem.data.arrays import Data, as_arrays
+from jaxem.data.names import NamedParams
+from jaxem.data.padding import Padded, Slack
+from jaxem.data.rows import Rows
+from jaxem.data.tiling import Tile, Use
+from jaxem.models.components import Components, checked_components
+from jaxem.models.hmm import sequences
 from jaxem.models.hmm.chain import NAMES, Chain, ChainParams, read_prior, read_table
 from jaxem.models.hmm.layout import sequences_per_tile
 from jaxem.models.hmm.passes import Pass, Paths, expected_chain
 from jaxem.models.hmm.recursions import IMPOSSIBLE
 from jaxem.models.hmm.sequences import Length, Sequences, flatten, length_of, present, unflatten
+from jaxem.models.hmm.starts import ChainStarts, time_steps
+from jaxem.numerics.checks import Faults, as_floats, check_names, positive_integer
+from jaxem.numerics.control import across
+from jaxem.numerics.metric import Preconditioner
+from jaxem.numerics.pytree import Tree, cast, epsilon, float_type
+from jaxem.protocols.components import Terms
+from jaxem.protocols.family import Values
+from jaxem.protocols.model import Statistics
+from jaxem.protocols.starts import Observations, Starts
 
 
 class HMMParams(NamedParams):
@@ -48,7 +48,7 @@ class HMMParams(NamedParams):
         return self.mixing.transition
 
 
-class HMM(ComponentModel):
+class HMM(Components):
     """A hidden Markov model with k states, whose EM is Baum-Welch (Baum, Petrie, Soules and Weiss, 1970).
 
         p(x, z) = initial[z_0] · Π_t transition[z_t−1, z_t] · Π_t p(x_t | component z_t)
@@ -63,11 +63,6 @@ class HMM(ComponentModel):
         num_active: Only this many of the states take part. It is traced, so one compiled fit serves every
             smaller k.
     """
-
-    _: dataclasses.KW_ONLY
-    prior: Any = None
-    fixed: Mapping[str, Any] | None = None
-    num_active: Any = None
 
     capacities = (4, 8, 12, 16)
 
@@ -88,19 +83,8 @@ class HMM(ComponentModel):
             for name, value in fixed.items()
         }
 
-    def _holds(self, name: str) -> bool:
-        return name in (self.fixed or {})
-
     @property
-    def active(self) -> Array:
-        return super().active if self.num_active is None else jnp.arange(self.k) < self.num_active
-
-    @property
-    def can_widen(self) -> bool:
-        return self.num_active is None and self.family.alike
-
-    @property
-    def chain(self) -> Chain:
+    def mixer(self) -> Chain:
         fixed = self.fixed or {}
         held = read_table(fixed, self.k, "fixed", partial=True) if set(fixed) & set(NAMES) else None
         return Chain(self.active, held, self.prior or {})
@@ -157,11 +141,11 @@ class HMM(ComponentModel):
 
     def log_shares(self, params: HMMParams) -> Array:
         """The shares one step after all states were equally likely."""
-        reached = jnp.where(self.active[:, None], jnp.exp(self.chain.log_probs(params.mixing)[1:]), 0).sum(0)
+        reached = jnp.where(self.active[:, None], jnp.exp(self.mixer.log_probs(params.mixing)[1:]), 0).sum(0)
         return jnp.where(self.active, jnp.log(jnp.maximum(reached / reached.sum(), 1e-30)), -jnp.inf)
 
     def statistics(self, params: Tree, rows: Any, about: Tree = None) -> Statistics:
-        chain = self._log_probs(params, rows)
+        chain = self.log_table(params, rows)
 
         def visit(tile: Tile) -> tuple[Array, Array, Tree]:
             work = Pass(self, rows, tile)
@@ -169,140 +153,78 @@ class HMM(ComponentModel):
             return log_likelihood, counts, work.statistics(params if about is None else about, marginals)
 
         def of_kernel(kernels: Any, fast: bool) -> tuple[Array, Array]:
-            return rows.base if fast else 0 * rows.base, jnp.sum(stats["count"] * kernels[0].noise())
+            return rows.base if fast else 0 * rows.base, jnp.sum(stats["count"] * kernels[0].rounding_error())
 
         log_likelihood, counts, stats = rows.sum(visit)
-        base, noise = self.with_kernels([params], rows, of_kernel)
-        noise += epsilon(rows.dtype) * (jnp.abs(log_likelihood) + 2 * rows.steps)
+        base, rounding_error = self.with_kernels([params], rows, of_kernel)
+        rounding_error += epsilon(rows.dtype) * (jnp.abs(log_likelihood) + 2 * rows.steps)
         stats = self.family.with_floor(stats, rows.floor)
         if rows.any_first:
             counts = counts.at[0].set(0)
         if rows.pseudo_count is not None:
             counts += rows.pseudo_count
-        return Statistics(rows.total, log_likelihood + base + self._smoothing(params, rows), noise, counts, stats)
-
-    def maximize(self, about: HMMParams, stats: Statistics) -> Update:
-        count = stats.components["count"]
-        estimate = Estimate(about.components)
-        if not self._holds("components"):
-            estimate = self.family.maximize(about.components, stats.components)
-        return Update(
-            params=self.constrain(HMMParams(self.chain.maximize(about.mixing, stats.mixing), estimate.params)),
-            energy=-(stats.log_likelihood + self.log_prior(about)) / stats.weight,
-            noise=stats.noise / stats.weight,
-            shares=count / count.sum(),
-            floored=jnp.broadcast_to(estimate.floored, count.shape).astype(jnp.int32),
-            rough=jnp.asarray(estimate.rough),
+        return Statistics(
+            rows.total, log_likelihood + base + self.smoothing(params, rows), rounding_error, counts, stats
         )
 
-    def chart_from(self, about: HMMParams, stats: Statistics) -> Chart:
-        if self._holds("components"):
-            return Chart(HMMParams(Patch(exact=True), Patch(exact=True)))
-        return super().chart_from(about, stats)
+    def value_and_gradient(self, params: Tree, rows: Any, at: Tree, **options: Any) -> tuple[Array, Tree]:
+        value, gradient = jax.value_and_grad(self._expected_log_joint)(params, rows, params if at is None else at)
+        return self.log_likelihood(params, rows) if at is None else value, gradient
 
-    def expected_log_joint(self, params: Tree, rows: Any, at: Tree) -> Array:
-        chain, old_chain = self._log_probs(params, rows), self._log_probs(at, rows)
+    def _expected_log_joint(self, params: Tree, rows: Any, at: Tree) -> Array:
+        chain, old_chain = self.log_table(params, rows), self.log_table(at, rows)
 
         def visit(tile: Tile) -> Array:
             work = Pass(self, rows, tile)
             marginals, counts, _ = work.expect(at, old_chain)
             return expected_chain(counts, chain) + work.expected_emissions(params, marginals).sum()
 
-        return rows.sum(visit) + self._smoothing(params, rows)
+        return rows.sum(visit) + self.smoothing(params, rows)
 
     def log_likelihood(self, params: Tree, rows: Any) -> Array:
-        return super().log_likelihood(params, rows) + self._smoothing(params, rows)
+        return super().log_likelihood(params, rows) + self.smoothing(params, rows)
 
     def log_prob(self, params: Tree, rows: Any) -> Array:
-        chain = self._log_probs(params, rows)
+        chain = self.log_table(params, rows)
         return rows.map(lambda tile: Pass(self, rows, tile).smooth(params, chain, precise=True)[1])
 
     def posterior(self, params: Tree, rows: Any) -> Paths:
-        chain = self._log_probs(params, rows)
+        chain = self.log_table(params, rows)
         return rows.map(lambda tile: Pass(self, rows, tile).posterior(params, chain))
 
     def predict(self, params: Tree, rows: Any) -> Array:
-        chain = self._log_probs(params, rows)
+        chain = self.log_table(params, rows)
         return rows.map(lambda tile: Pass(self, rows, tile).viterbi(params, chain))
 
     def terms(self, params: HMMParams, rows: Any) -> Terms:
-        chain = self._log_probs(params, rows)
+        chain = self.log_table(params, rows)
         sums = rows.sum(lambda tile: Pass(self, rows, tile).terms(params, chain))
         return jax.tree.map(lambda term: term / rows.total, sums.replace(prior=-self.log_prior(params)))
 
-    def _log_probs(self, params: HMMParams, rows: Sequences) -> Array:
-        table = self.chain.log_probs(params.mixing)
+    def log_table(self, params: HMMParams, rows: Sequences) -> Array:
+        table = self.mixer.log_probs(params.mixing)
         if not rows.any_first:
             return table
         return table.at[0].set(jax.nn.log_softmax(jnp.where(self.active, 0, IMPOSSIBLE).astype(table.dtype)))
 
-    def _smoothing(self, params: HMMParams, rows: Sequences) -> Array | float:
+    def smoothing(self, params: HMMParams, rows: Sequences) -> Array | float:
         """What a sample's pseudo-counts add to its log-likelihood, so that EM on it stays monotone."""
         if rows.pseudo_count is None:
             return 0.0
-        return rows.pseudo_count * jnp.where(self.chain.free, self.chain.log_probs(params.mixing), 0).sum()
+        return rows.pseudo_count * jnp.where(self.mixer.free, self.mixer.log_probs(params.mixing), 0).sum()
 
-    # Starts and the search.
+    # Starts.
 
-    def units(self, rows: Rows) -> Units:
-        return starts.units(rows.data())
+    @property
+    def starts(self) -> Starts:
+        return ChainStarts(self)
+
+    def observations(self, rows: Rows) -> Observations:
+        return time_steps(rows.data())
 
     def blank(self, rows: Rows, key: Array) -> HMMParams:
-        units, mixing = self.units(rows), ChainParams(jnp.zeros((self.k + 1, self.k), rows.dtype))
-        return self.constrain(HMMParams(mixing, self.family.blank(units.x, units.weights, self.k, key)))
-
-    def guided(self, rows: Any, guide: Guide) -> Sequences:
-        data, shape = rows.data(), (rows.size, rows.length)
-        owner, held = guide.owner.reshape(shape), guide.held.reshape(shape)
-        if self._holds("transition") and data.labels is None:
-            one_way = jnp.all(jnp.tril(self.fixed["transition"], -1) == 0)  # type: ignore[index]
-            ordered = starts.in_order(owner, self.units(rows).weights.reshape(shape), data.lengths, self.active)
-            owner, held = jnp.where(one_way, ordered, owner), held | (one_way & held.any())
-        weights = None if guide.weights is None else rows.tiled(guide.weights.reshape(shape))
-        tiled = Guide(rows.tiled(owner), rows.tiled(held), jnp.tile(guide.closed, (len(rows.tiles.index), 1)), weights)
-        return rows.replace(tiles=rows.tiles.replace(guide=tiled))
-
-    def before_guide(self, params: HMMParams) -> HMMParams:
-        return params.replace(mixing=starts.hedged(self.chain.log_probs(params.mixing), self.active, 0.0))
-
-    def after_guide(self, params: HMMParams, rows: Rows, key: Array) -> HMMParams:
-        # Where emissions overlap, a partition switches far more often than the chain does. So some starts are stickier.
-        stay = jnp.where(jax.random.key_data(key)[-1] % 4 == 0, 0.8, 0).astype(rows.dtype)
-        return params.replace(mixing=starts.hedged(self.chain.log_probs(params.mixing), self.active, stay))
-
-    def in_context(self, rows: Any, misfit: Array) -> Array:
-        real = self.units(rows).weights.reshape(rows.size, -1) > 0
-        return starts.window_means(misfit.reshape(real.shape), real).reshape(-1)
-
-    def unit_logits(self, params: Tree, rows: Any) -> Array:
-        return self.assess(params, rows)[1]
-
-    def assess(self, params: Tree, rows: Any) -> tuple[Array, Array]:
-        chain = self._log_probs(params, rows)
-
-        def visit(tile: Tile) -> tuple[Array, Array, Array]:
-            work = Pass(self, rows, tile)
-            smoothed, log_prob = work.smooth(params, chain, precise=True)
-            return work.log_densities(params), work.layout.join(smoothed.marginals), log_prob
-
-        logits, marginals, log_prob = rows.map(visit)
-        weights = self.units(rows).weights.reshape(rows.size, -1)
-        logits += jnp.log(starts.in_context(marginals, jnp.exp(chain[1:]), weights))
-        return jnp.sum(weights[:, 0] * log_prob) + self._smoothing(params, rows), flatten(logits).T
-
-    def subsample(self, params: Tree, rows: Any, size: int, key: Array) -> Sequences:
-        """Windows; or whole sequences, if they are short or fixed transitions may tie the states to the time."""
-        units, data = self.units(rows), rows.data()
-        logits = flatten(rows.map(lambda tile: Pass(self, rows.replace(few=True), tile).log_densities(params))).T
-        interest = starts.step_interest(logits, units, rows)
-        windows = rows.length > 2 * starts.WINDOW and not self._holds("transition")
-        window = starts.WINDOW if windows else rows.length
-        # Neighbouring steps tell less than independent rows do, so the sample is larger.
-        count = max(16, math.ceil(4 * size / window))
-        sample = self.prepare(starts.draw_windows(data, interest, window, count, key, rows.axis_name), rows.dtype)
-        least = jnp.min(jnp.where(sample.tiles.weights > 0, sample.tiles.weights, jnp.inf))
-        # On windows, `initial` learns how common each state is. Equal shares would tax a rare state in every window.
-        return sample.replace(pseudo_count=0.1 * least, any_first=windows and self._holds("initial"))
+        observations, mixing = self.observations(rows), ChainParams(jnp.zeros((self.k + 1, self.k), rows.dtype))
+        return self.constrain(HMMParams(mixing, self.family.blank(observations.x, observations.weights, self.k, key)))
 
     # Parameters.
 
@@ -314,38 +236,20 @@ class HMM(ComponentModel):
         params = HMMParams(mixing, self.family.params(values["components"], self.k))
         return self.constrain(cast(params, float_type(params.components)))
 
-    def values(self, params: HMMParams, stored: bool = False) -> Values:
-        read = self.family.stored_values if stored else self.family.values
-        return {"initial": params.initial, "transition": params.transition, "components": read(params.components)}
-
-    def constrain(self, params: HMMParams) -> HMMParams:
-        components = constrain_components(self.family, self.k, params.components, self.fixed)
-        return HMMParams(self.chain.constrain(params.mixing), components)
-
-    def log_prior(self, params: HMMParams) -> Array:
-        components = jnp.where(self.active, self.family.log_prior(params.components), 0).sum()
-        return (components + self.chain.log_prior(params.mixing)).astype(float_type(params))
-
-    def num_params(self, params: HMMParams) -> Array:
-        active = None if self.num_active is None else self.active[: self.k]
-        components = 0 if self._holds("components") else num_active_params(self.family, params.components, active)
-        return self.chain.num_params() + components
+    def mixing_values(self, params: HMMParams) -> Values:
+        return {"initial": params.initial, "transition": params.transition}
 
     def take(self, params: HMMParams, index: Array) -> HMMParams:
         return HMMParams(params.mixing.take(index), self.family.take(params.components, index))
 
-    def squared_length(self, about: HMMParams, change: HMMParams, shares: Array) -> Array:
-        """For one time step, as the default tolerance is."""
-        visits = jnp.concatenate([jnp.zeros_like(shares[:1]), shares])
-        mixing = self.chain.squared_length(about.mixing, change.mixing, visits)
-        return mixing + self.family.squared_length(about.components, change.components, shares)
-
-    def ruler(self, about: Tree, rows: Any, chart: Chart | None = None) -> Callable[[Tree, Array], Array]:
+    def ruler(
+        self, about: Tree, rows: Any, preconditioner: Preconditioner | None = None
+    ) -> Callable[[Tree, Array], Array]:
         """With the first state too, whose share of the time steps only the data tell."""
-        others = super().ruler(about, rows.replace(total=rows.steps), chart)
-        visits = jnp.where(jnp.arange(self.k + 1) == 0, rows.total / rows.steps, 0)
+        others = super().ruler(about, rows.replace(total=rows.steps), preconditioner)
+        first = rows.total / rows.steps
         return lambda change, shares: (
-            others(change, shares) + self.chain.squared_length(about.mixing, change.mixing, visits)
+            others(change, shares) + self.mixer.squared_length(about.mixing, change.mixing, 0 * shares, first)
         )
 
     # Drawing.
@@ -373,5 +277,5 @@ class HMM(ComponentModel):
                 raise ValueError(f"given must be a length, or have shape (n, t, ...) with n = {n}, not {shapes}.")
             length, given = length_of(given), flatten(given)
         which, what = jax.random.split(key)
-        z = self.chain.sample(params.mixing, n, length, which)
+        z = self.mixer.sample(params.mixing, n, length, which)
         return unflatten(self.family.sample(params.components, z.reshape(-1), what, given), n, length), z

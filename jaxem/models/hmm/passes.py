@@ -7,15 +7,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import xlogy
 
-from jaxem.core.kernel import Kernel, Stats
-from jaxem.core.latent import ComponentModel, Terms
-from jaxem.core.pytree import Node, Tree
-from jaxem.core.tiling import Tile, tile_size
+from jaxem.data.tiling import Tile, tile_size
+from jaxem.models.components import Components
 from jaxem.models.hmm.chain import stack
 from jaxem.models.hmm.layout import Layout
 from jaxem.models.hmm.recursions import IMPOSSIBLE, Smoothed, Trellis, look_back, smooth, smooth_in_logs, viterbi
 from jaxem.models.hmm.sequences import Sequences
 from jaxem.models.labels import log_factors
+from jaxem.numerics.pytree import Node, Stats, Tree
+from jaxem.protocols.components import Terms
+from jaxem.protocols.family import Kernel
 
 _SHORT = 512  # on few sequences this short, compiling the scaled recursion would cost more than it saves
 _BAR = 20.0  # nats
@@ -41,10 +42,10 @@ class Pass:
         weights: (blocks, t).
     """
 
-    def __init__(self, model: ComponentModel, rows: Sequences, tile: Tile) -> None:
+    def __init__(self, model: Components, rows: Sequences, tile: Tile) -> None:
         self.model, self.rows, self.tile = model, rows, tile
         n, length = len(tile.weights), rows.length
-        self.scaled = not (rows.few and length <= _SHORT)
+        self.scaled = not ((rows.small or rows.careful) and length <= _SHORT)
         width = model.family.width(jax.tree.map(lambda leaf: leaf[..., 0], tile.x), model.k)
         self.layout = layout = Layout.of(n, length, tile_size(width), self.scaled)
         self.x, self.labels = jax.tree.map(layout.split, (tile.x, tile.labels))

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.core.assign import arg_max, softmax
-from jaxem.core.control import any_lane
-from jaxem.core.pytree import Node, Tree, epsilon
-from jaxem.core.rows import compensated_add
+from jaxem.data.rows import compensated_add
 from jaxem.models.hmm.layout import Layout
+from jaxem.numerics.control import any_lane
+from jaxem.numerics.pytree import Node, Tree, epsilon
+from jaxem.numerics.simplex import arg_max, softmax
 
 IMPOSSIBLE = -1e30
 """Stands for log 0, whose differences and derivatives would be NaN."""

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.core.control import is_concrete
-from jaxem.core.data import Data, num_rows, pad
-from jaxem.core.family import Family, Faults
-from jaxem.core.padding import Padded, resized, round_up
-from jaxem.core.pytree import Node, Tree, static
-from jaxem.core.rows import Rows
+from jaxem.data.arrays import Data, num_rows, pad
+from jaxem.data.padding import Padded, resized, round_up
+from jaxem.data.rows import Rows
 from jaxem.models import labels
+from jaxem.numerics.checks import Faults
+from jaxem.numerics.control import is_concrete
+from jaxem.numerics.pytree import Node, Tree, static
+from jaxem.protocols.family import Family
 
 _SMALL, _SHORTEST = 2**14, 32  # time steps in all, and in a padded sequence
 
@@ -33,7 +34,7 @@ class Sequences(Rows):
     any_first: bool = static(default=False)
 
     @property
-    def observations(self) -> Array:
+    def effective_size(self) -> Array:
         return jnp.maximum(self.steps, self.count)
 
     @property

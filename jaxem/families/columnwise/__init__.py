@@ -1,0 +1,1 @@
+"""Families whose columns are independent given the component."""

@@ -1,0 +1,1 @@
+"""Relatives of the normal distribution: heavy tails, factors, and known noise."""

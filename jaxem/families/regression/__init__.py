@@ -1,0 +1,1 @@
+"""Families that model a response given covariates."""

@@ -1,0 +1,47 @@
+"""What families share that model a response given covariates."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxem.numerics.checks import Faults, any_in_row, as_matrix
+from jaxem.numerics.design import Linear
+from jaxem.numerics.pytree import Tree
+from jaxem.protocols.family import Family
+
+Pair = tuple[Array, Array]
+
+
+class Regression(Family, Linear):
+    """Observations are `(covariates, response)`, (n, p) and (n,). `missing=True` lets a response be NaN.
+
+    The parameters have `intercept` (k,) and `coefficients` (k, p).
+    """
+
+    def observe(self, x: Tree, dtype: Any) -> Pair:
+        name = type(self).__name__
+        if not isinstance(x, tuple) or len(x) != 2:
+            raise ValueError(f"{name} needs a tuple (covariates, response), of shapes (n, p) and (n,).")
+        covariates, response = (as_matrix(part, dtype, name) for part in x)
+        if response.shape[1] != 1:
+            raise ValueError(f"{name} needs a response of shape (n,), but got {response.shape}.")
+        return covariates, response[:, 0]
+
+    def faults(self, x: Pair) -> Faults:
+        unknown = any_in_row(jnp.isnan, x[0])
+        return {"has a covariate that is NaN. Only a response may be missing": unknown, **super().faults(x)}
+
+    def covariates(self, x: Pair) -> np.ndarray:
+        return np.asarray(x[0]).reshape(np.asarray(x[1]).size, -1)  # an HMM's have two leading axes
+
+    def given(self, x: Pair) -> Array:
+        return x[0]
+
+    def given_predictors(self, params: Tree, z: Array, given: Tree) -> Pair:
+        """The covariates that `sample` was given, and each row's intercept + coefficients · covariates."""
+        shape = (len(z), params.coefficients.shape[1])
+        if given is None or (covariates := as_matrix(given, params.intercept.dtype, "given")).shape != shape:
+            raise ValueError(f"To sample from {type(self).__name__}, pass covariates of shape {shape} as given=.")
+        return covariates, params.intercept[z] + jnp.sum(params.coefficients[z] * covariates, 1)

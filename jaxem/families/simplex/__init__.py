@@ -1,0 +1,1 @@
+"""Families whose one value is probabilities that sum to 1."""

@@ -1,0 +1,1 @@
+"""Derivatives of a fit: of its fixed point, or of its steps."""

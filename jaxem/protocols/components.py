@@ -1,0 +1,161 @@
+"""The protocol of models whose hidden variable picks one of k components."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+from jax import Array
+
+from jaxem.data.arrays import Data, as_arrays
+from jaxem.data.rows import Rows
+from jaxem.numerics.metric import Preconditioner
+from jaxem.numerics.pytree import Node, Tree, static
+from jaxem.protocols.family import Family
+from jaxem.protocols.model import Model, Statistics, Update
+from jaxem.protocols.starts import Observations, Starts
+
+
+class Terms(Node):
+    """The parts of the free energy, which is `weights + components.sum() - entropy + prior`.
+
+    Attributes:
+        weights: The cross-entropy of q against the distribution of the hidden variable.
+        components: (k,) each component's mean of -q · log p(x | z).
+        entropy: The mean entropy of q.
+        prior: -log p(θ) over the total weight.
+    """
+
+    weights: Array
+    components: Array
+    entropy: Array
+    prior: Array
+
+    @property
+    def total(self) -> Array:
+        return self.weights + self.components.sum(-1) - self.entropy + self.prior
+
+
+class ComponentModel(Model, abc.ABC):
+    """k components of a family, and a distribution over which one is at work.
+
+    The parameters have the fields `mixing`, for that distribution, and `components`.
+    """
+
+    family: Family
+    k: int = static()
+
+    capacities: ClassVar[tuple[int, ...]] = ()
+    """The values that a plain call may pad k to."""
+
+    sequential = True  # unless each row has a single component: see `RowwiseModel`
+
+    @property
+    def num_components(self) -> int:
+        return self.k
+
+    @property
+    @abc.abstractmethod
+    def can_widen(self) -> bool:
+        """Whether the model can be given a larger k with `num_active` components, and `take` can undo that."""
+
+    @property
+    @abc.abstractmethod
+    def interchangeable(self) -> bool:
+        """Whether nothing but the parameters tells one component from another, so that more can be added."""
+
+    @property
+    def iterative(self) -> bool:
+        return not self.exact
+
+    # The steps.
+
+    @abc.abstractmethod
+    def m_step(self, params: Tree, rows: Rows) -> Update:
+        """The M-step for the q that `rows` hold."""
+
+    @abc.abstractmethod
+    def value_and_gradient(self, params: Tree, rows: Any, at: Tree, **options: Any) -> tuple[Array, Tree]:
+        """Of the weighted total of Σ q log p(x, z), for the q that `rows` hold or the posterior at `at`.
+
+        If `at` is None, of the log-likelihood.
+        """
+
+    @abc.abstractmethod
+    def log_shares(self, params: Tree) -> Array:
+        """(k,) logs of the shares that the components are expected to have, at least roughly."""
+
+    @abc.abstractmethod
+    def predict(self, params: Tree, rows: Rows) -> Array:
+        """The most probable value of each row's hidden variable."""
+
+    @abc.abstractmethod
+    def terms(self, params: Tree, rows: Rows) -> Terms:
+        """The parts of F, for the q that `rows` hold."""
+
+    @abc.abstractmethod
+    def check_q(self, q: Tree, rows: Rows) -> Tree:
+        """A user's q as arrays of the right type. Raises `ValueError` for a wrong shape."""
+
+    # Coordinates that are free of the data's units.
+
+    @abc.abstractmethod
+    def centred(self, rows: Rows) -> Self:
+        """This model with the statistics of its iterative parts taken about the mean of these rows."""
+
+    @abc.abstractmethod
+    def preconditioner_from(self, about: Tree, stats: Statistics) -> Preconditioner:
+        """Coordinates around `about`, from the statistics of a `centred` model."""
+
+    @abc.abstractmethod
+    def ruler(
+        self, about: Tree, rows: Any, preconditioner: Preconditioner | None = None
+    ) -> Callable[[Tree, Array], Array]:
+        """As for any model. A `preconditioner` that is already known saves a pass."""
+
+    def unstandardize(self, about: Tree, step: Tree) -> Tree:
+        """As `Preconditioner.unwhiten`, as far as that is possible without the data."""
+        return step.replace(components=self.family.unstandardize(about.components, step.components))
+
+    # Starts.
+
+    @property
+    @abc.abstractmethod
+    def starts(self) -> Starts:
+        """What only the search needs."""
+
+    @abc.abstractmethod
+    def variances(self, rows: Rows) -> Tree:
+        """Those of the measured columns over all observations, nested as `rows.floor`."""
+
+    @abc.abstractmethod
+    def observations(self, rows: Rows) -> Observations:
+        """The rows as things to partition."""
+
+    @abc.abstractmethod
+    def blank(self, rows: Rows, key: Array) -> Tree:
+        """Rough parameters on the scale of the data."""
+
+    def start(self, rows: Rows, key: Array) -> Tree:
+        return self.blank(rows, key)
+
+    # Parameters.
+
+    @abc.abstractmethod
+    def params(self, **values: Any) -> Tree:
+        """Parameters from their natural values."""
+
+    @abc.abstractmethod
+    def take(self, params: Tree, index: Array) -> Tree:
+        """The components at `index`, in that order."""
+
+    @abc.abstractmethod
+    def sample(self, params: Tree, n: int, key: Array, given: Tree) -> tuple[Tree, Array]:
+        """n draws of `(x, z)`."""
+
+    def read_given(self, given: Any) -> Tree:
+        """What the user passed to `sample`, as arrays. Runs outside `jit`."""
+        return as_arrays(given, "given")
+
+    def given(self, data: Data) -> Tree:
+        """What `sample` must be given to draw the rows that `observe` returned anew."""
+        return self.family.given(data.x)
