@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
@@ -231,7 +232,7 @@ class Components(ComponentModel):
         self, about: Tree, rows: Rows, preconditioner: Preconditioner | None = None
     ) -> Callable[[Tree, Array], Array]:
         if self.exact:
-            return super().ruler(about, rows)
+            return functools.partial(self.squared_length, about)
         known = preconditioner
         if known is None:
             model = self.centred(rows)
