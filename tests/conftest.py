@@ -28,6 +28,25 @@ def free_compiled_code():
     jax.clear_caches()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--accelerator", action="store_true", help="run on this machine with the settings for a GPU")
+
+
+@pytest.fixture(scope="module")
+def accelerator():
+    """For the rest of the module, jaxem takes the default device for a GPU. The work still runs where it did."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        jax.clear_caches()
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def chosen_settings(request):
+    if request.config.getoption("--accelerator"):
+        request.getfixturevalue("accelerator")
+
+
 @pytest.fixture
 def key():
     return jax.random.key(0)

@@ -12,6 +12,8 @@ from jax.sharding import AbstractMesh, AxisType
 import jaxem
 from jaxem import Data, Gaussian, Mixture
 
+pytestmark = pytest.mark.usefixtures("accelerator")
+
 ROWS = jax.NamedSharding(AbstractMesh((2,), ("rows",), (AxisType.Explicit,)), jax.P("rows"))
 
 

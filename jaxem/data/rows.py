@@ -12,9 +12,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem.data.arrays import Data, num_rows
+from jaxem.data.devices import device
 from jaxem.data.tiling import PARALLEL_TILES, Tile, Use, chop, cut, rows_last, tile_count
 from jaxem.numerics.checks import Faults
-from jaxem.numerics.control import across
+from jaxem.numerics.control import across, largest_array
 from jaxem.numerics.pytree import Node, Tree, static, zeros_like
 
 T = TypeVar("T")
@@ -75,10 +76,17 @@ class Rows(Node):
         if self.axis_name is not None:
             zeros = lax.pcast(zeros, self.axis_name, to="varying")
 
+        def add_terms(sums: Sums, terms: list[Array]) -> Sums:
+            return [compensated_add(*pair, term) for pair, term in zip(sums, terms, strict=True)]
+
         def add(sums: Sums, tiles: list[Tile]) -> Sums:
             parts = zip(*(jax.tree.leaves(visit(tile)) for tile in tiles), strict=True)
-            terms = [functools.reduce(jnp.add, part) for part in parts]
-            return [compensated_add(*pair, term) for pair, term in zip(sums, terms, strict=True)]
+            return add_terms(sums, [functools.reduce(jnp.add, part) for part in parts])
+
+        def add_batch(sums: Sums, first: Array) -> Sums:
+            tiles, is_new = self._batch(first, lanes)
+            parts = jax.tree.leaves(jax.vmap(visit)(tiles))
+            return add_terms(sums, [jnp.where(is_new, part.T, 0).sum(-1, part.dtype).T for part in parts])
 
         def fold(step: Callable[[Sums, Any], Sums], sums: Sums, visits: Any) -> Sums:
             step = jax.checkpoint(step, prevent_cse=False)
@@ -94,7 +102,9 @@ class Rows(Node):
 
         # Compensating a large array costs time, and a few additions lose nothing.
         sums: Sums = [(zero, zero if count > 64 or zero.size == 1 else None) for zero in zeros]
-        if self.parallel and count % PARALLEL_TILES == 0:
+        if (lanes := self._tiles_at_once(visit)) > 1:
+            sums = fold(add_batch, sums, np.arange(0, count, lanes, dtype=np.int32))
+        elif self.parallel and count % PARALLEL_TILES == 0:
             # With an array of indices each, the tiles that run in parallel share their compiled kernels.
             sums = fold(add_stored, sums, list(np.arange(count, dtype=np.int32).reshape(-1, PARALLEL_TILES).T))
         elif self.filled is not None:
@@ -104,7 +114,7 @@ class Rows(Node):
         return across(lax.psum, jax.tree.unflatten(structure, [total for total, _ in sums]), self.axis_name)
 
     def map(self, function: Callable[[Tile], T]) -> T:
-        """`function`, which returns leaves (..., t), over all rows: leaves (n, ...). Skipped tiles give zeros."""
+        """`function`, which returns leaves (..., t), over all rows: leaves (n, ...). Padding may give zeros."""
 
         @jax.jit
         def rows_first(stored: Tile) -> T:
@@ -116,11 +126,32 @@ class Rows(Node):
                 index < self.live_tiles, lambda: rows_first(self._stored(index)), lambda: zeros_like(nothing)
             )
 
-        if len(self.tiles.index) == 1:
+        def batch(first: Array) -> T:
+            """The tiles from `first` on. Those that the last batch repeats go to its end, where they are cut off."""
+            tiles, is_new = self._batch(first, lanes)
+            results = jax.vmap(rows_first)(tiles)
+            return jax.tree.map(lambda leaf: lax.collapse(jnp.roll(leaf, is_new.sum(), 0), 0, 2), results)
+
+        if (count := len(self.tiles.index)) == 1:
             return jax.tree.map(lambda leaf: leaf[: self.size], rows_first(self._stored(0)))
+        visit: Callable[[Any], T]
         visit, visits = (rows_first, self.tiles) if self.filled is None else (if_live, self.tiles.index)
-        tiled = lax.map(jax.checkpoint(visit, prevent_cse=False), visits)  # type: ignore[arg-type]
+        if (lanes := self._tiles_at_once(rows_first)) > 1:
+            visit, visits = batch, jnp.arange(0, count, lanes, dtype=jnp.int32)
+        tiled = lax.map(jax.checkpoint(visit, prevent_cse=False), visits)
         return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[: self.size], tiled)
+
+    def _tiles_at_once(self, visit: Callable[[Tile], Any]) -> int:
+        """How many tiles fill the device. Each stays short and has sums of its own, which keeps those accurate."""
+        count, room = len(self.tiles.index), device().batch_of_tiles
+        most = room and room // largest_array(visit, self._shapes)
+        return math.ceil(count / math.ceil(count / max(most, 1)))
+
+    def _batch(self, first: Array, lanes: int) -> tuple[Tile, Array]:
+        """This many stored tiles, from `first` on or else the last ones; and which of them are not before `first`."""
+        start = jnp.minimum(first, len(self.tiles.index) - lanes)
+        tiles = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, lanes), self.tiles)
+        return tiles, start + jnp.arange(lanes) >= first
 
     @property
     def live_tiles(self) -> Any:
@@ -250,6 +281,6 @@ def _fill_absent(data: Data, present: Array, axis_name: Any) -> tuple[Data, Data
 def by_tiles(function: Callable[..., Array], rows: tuple[Array, ...], width: int) -> Array:
     """(n, ...) results of a function that takes tiles of the arrays, and returns one, with the rows last."""
     n = len(rows[0])
-    count = math.ceil(n / max(2**18 // width, 1))
+    count = math.ceil(n / max(device().row_results // width, 1))
     tiles = [jnp.moveaxis(chop(part, 0, count, math.ceil(n / count)), 1, -1) for part in rows]
     return lax.collapse(jnp.moveaxis(lax.map(lambda tile: function(*tile), tiles), -1, 1), 0, 2)[:n]

@@ -9,7 +9,7 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxem.numerics.control import in_own_settings, varying_axes
+from jaxem.numerics.control import in_own_settings, is_mapped, varying_axes
 from jaxem.numerics.pytree import Tree
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ def layout_of(tree: Tree) -> Layout | None:
             return Layout(mesh, first if isinstance(first, tuple) else (first,))
         guess = Layout(mesh, mesh.auto_axes)
         # Under `vmap` it is more likely the mapped axis that is split.
-        if traced and not hasattr(leaf, "batch_dim") and guess.size > 1 and len(leaf) % guess.size == 0:
+        if traced and guess.size > 1 and len(leaf) % guess.size == 0 and not is_mapped(leaf):
             return guess
         if any(others):
             found = Layout(mesh, ())

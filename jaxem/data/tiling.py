@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.data.arrays import Data, num_rows
+from jaxem.data.devices import device
 from jaxem.numerics.pytree import Node, Tree
 
-_WIDE = 160  # numbers a row
 PARALLEL_TILES = 16  # XLA gives work to a second core only when more than eight operations are ready at once
 # A product adds a tile's rows one by one, and small terms get lost. That shows only against the precision of vast data.
 _SHORT, _VAST = 256, 2**23  # rows in a tile, and in the data
@@ -48,16 +48,15 @@ class Tile(Node):
 
 
 def tile_size(width: int) -> int:
-    """Rows per tile, when working on a row takes `width` numbers: a tile fits a CPU's cache or fills a GPU."""
-    if jax.default_backend() == "cpu":
-        # Narrow tiles stay in one core's cache. Wide ones are made large enough to be split among cores.
-        return min(max(2**16 // width, 512), 4096) if width < _WIDE else min(max(2**21 // width, 256), 4096)
-    return max(2**26 // width, 256)
+    """Rows per tile, when working on a row takes `width` numbers."""
+    sizes = device()
+    rows = max(sizes.narrow_tile // width, 2 * _SHORT) if runs_in_parallel(width) else max(sizes.tile // width, _SHORT)
+    return min(rows, sizes.longest_tile)
 
 
 def runs_in_parallel(width: int) -> bool:
     """Whether tiles are too small for XLA to split each among cores."""
-    return jax.default_backend() == "cpu" and width < _WIDE
+    return width < device().narrow
 
 
 def padded_tile(capacity: int, width: int) -> int:

@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxem.data.devices import device
 from jaxem.data.rows import Rows
 from jaxem.data.shards import lanes_apart
-from jaxem.data.tiling import runs_in_parallel, tile_size
-from jaxem.numerics.control import is_concrete
+from jaxem.data.tiling import PARALLEL_TILES, runs_in_parallel, tile_size
+from jaxem.numerics.control import device_of, is_concrete
 from jaxem.protocols.components import ComponentModel
 from jaxem.protocols.model import Model
 
@@ -27,12 +28,10 @@ def split_lanes(model: Model, rows: Any, count: int, alike: bool = False) -> tup
     """`(batches, lanes)` that cover `count` runs. Runs of `alike` length can go in batches that fill several cores."""
     most = 64
     if isinstance(model, ComponentModel):
-        width = model.width(jax.eval_shape(Rows.data, rows))
-        on_cpu = jax.default_backend() == "cpu"
-        together = tile_size(width) * (16 if alike and on_cpu and width <= 40 else 1)
-        most = max(1, min(together, 2 ** (21 if on_cpu else 27) // width) // rows.size)
-        if on_cpu and most < 8:  # its batched products are slow; a narrow batch loses
-            most = 1
+        width, sizes = model.width(jax.eval_shape(Rows.data, rows)), device()
+        together = tile_size(width) * (PARALLEL_TILES if alike and width <= sizes.alike_width else 1)
+        most = min(max(together, sizes.batch_of_tiles // width), sizes.batch_of_fits // width) // rows.size
+        most = most if most >= sizes.fewest_fits else 1
     batches = math.ceil(count / most)
     return batches, math.ceil(count / batches)
 
@@ -44,7 +43,8 @@ def for_many(rows: Any) -> Any:
 
 def side_by_side(model: Model, rows: Any, width: int) -> Any:
     """Rows whose tiles keep several cores busy, where each is too small to be split among them."""
-    return rows.replace(parallel=runs_in_parallel(width)) if model.rowwise and model.exact else rows
+    with device_of(rows):
+        return rows.replace(parallel=runs_in_parallel(width)) if model.rowwise and model.exact else rows
 
 
 def in_lanes(solve: Callable[..., T], model: Model, rows: Any, start: Any, *args: Any) -> tuple[T, bool]:

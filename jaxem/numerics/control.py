@@ -1,5 +1,6 @@
 """Compilation; control flow for plain calls and traced ones alike; and branches that stay branches under `vmap`."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import subjaxprs
 
 from jaxem.numerics.pytree import Tree, tree_where
 
@@ -54,8 +56,24 @@ def in_own_settings(function: F) -> F:
     return wrapped  # type: ignore[return-value]
 
 
+def on_cpu() -> bool:
+    """Whether the default device is a CPU. `jit` traces a function anew when that device changes."""
+    chosen = jax.config.jax_default_device
+    return (jax.default_backend() if chosen is None else getattr(chosen, "platform", chosen)) == "cpu"
+
+
+def device_of(tree: Tree) -> contextlib.AbstractContextManager[Any]:
+    """A context whose default device is of the kind that the tree's arrays are committed to, if any are."""
+    if jax.default_backend() != "cpu":  # else there is no other kind
+        for leaf in jax.tree.leaves(tree):
+            if isinstance(leaf, Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
+                own = next(iter(leaf.sharding.addressable_devices))
+                return contextlib.nullcontext() if (own.platform == "cpu") == on_cpu() else jax.default_device(own)
+    return contextlib.nullcontext()
+
+
 def compiled(*static: str) -> Callable[[F], F]:
-    """`jax.jit` with these static arguments, `in_own_settings`."""
+    """`jax.jit` with these static arguments, `in_own_settings`, and traced for the `device_of` its arguments."""
 
     def decorate(function: F) -> F:
         @functools.wraps(function)
@@ -63,8 +81,14 @@ def compiled(*static: str) -> Callable[[F], F]:
             _make_room()
             return function(*args, **kwargs)
 
-        _jitted.append(jax.jit(in_own_settings(traced), static_argnames=static))
-        return _jitted[-1]
+        @functools.wraps(function)
+        def placed(*args: Any, **kwargs: Any) -> Any:
+            with device_of((args, kwargs)):
+                return jitted(*args, **kwargs)
+
+        _jitted.append(jitted := jax.jit(in_own_settings(traced), static_argnames=static))
+        vars(placed).update(jitted=jitted, eval_shape=jitted.eval_shape, lower=jitted.lower)
+        return placed  # type: ignore[return-value]
 
     return decorate
 
@@ -77,6 +101,29 @@ def is_concrete(tree: Any) -> bool:
 def runs_now(tree: Any) -> bool:
     """Whether a call with these arguments would run at once. Inside `jit` even one with constants is only traced."""
     return is_concrete((tree, jax.device_put(0)))
+
+
+def is_mapped(leaf: Array) -> bool:
+    """Whether the array has a lane for each entry of an enclosing `vmap`, with no `jit` in between."""
+    calls, identity = [], jax.custom_batching.custom_vmap(lambda leaf: leaf)
+
+    @identity.def_vmap
+    def rule(size: int, batched: list[bool], leaf: Array) -> tuple[Array, bool]:
+        calls.append(batched[0])
+        return leaf, batched[0]
+
+    identity(lax.stop_gradient(leaf))
+    return any(calls)
+
+
+def largest_array(function: Callable[..., Any], *args: Any) -> int:
+    """The size of the largest array that the function makes, before XLA fuses any away."""
+
+    def largest(jaxpr: Any) -> int:
+        own = (getattr(variable.aval, "size", 0) for equation in jaxpr.eqns for variable in equation.outvars)
+        return max([1, *own, *map(largest, subjaxprs(jaxpr))])
+
+    return largest(jax.make_jaxpr(function)(*args).jaxpr)
 
 
 @jax.custom_batching.custom_vmap

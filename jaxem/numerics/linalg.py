@@ -1,7 +1,8 @@
 """Small linear algebra on stacks of matrices, and sums over the rows of a tile.
 
-Factorisations of small matrices are written out, because LAPACK is slow on stacks of them and cannot hold a pivot at a
-floor.
+On a CPU, factorisations of small matrices are written out as loops over the columns, because LAPACK is slow on stacks
+of them. On an accelerator each turn of such a loop would launch several kernels, so the device's own library does the
+work. No library can hold a pivot at a floor: where one binds, the loop runs on any device.
 """
 
 import functools
@@ -13,9 +14,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxem.numerics.control import any_lane
+from jaxem.numerics.control import any_lane, on_cpu
 
-_SMALL = 96  # columns; larger matrices go to LAPACK
+_SMALL = 96  # columns; on a CPU, larger matrices go to LAPACK
+
+
+def _is_written_out(d: int) -> bool:
+    """Whether matrices of d columns are factorised here. For two, that takes no loop."""
+    return d <= (_SMALL if on_cpu() else 2)
 
 
 def each_matrix(function: Callable[..., Any], *stacks: Array) -> Any:
@@ -24,11 +30,16 @@ def each_matrix(function: Callable[..., Any], *stacks: Array) -> Any:
     On a CPU the calls are made one by one, also under `vmap`: jaxlib deadlocks when every thread of its pool enters
     a batched call at once.
     """
-    if jax.default_backend() != "cpu":
-        return jax.vmap(function)(*stacks)
     serial = jax.custom_jvp(jax.custom_batching.sequential_vmap(function))
     serial.defjvp(functools.partial(jax.jvp, function))
-    return lax.map(lambda entries: serial(*entries), stacks)
+
+    def one_by_one(*stacks: Array) -> Any:
+        return lax.map(lambda entries: serial(*entries), stacks)
+
+    if on_cpu():
+        return one_by_one(*stacks)
+    # Inside a user's `jit` the data may still turn out to be on the CPU.
+    return lax.platform_dependent(*stacks, cpu=one_by_one, default=jax.vmap(function))
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -67,7 +78,7 @@ def invert_lower(lower: Array) -> Array:
 def invert_unit_lower(lower: Array) -> Array:
     """The inverse of a lower-triangular matrix with ones on its diagonal."""
     d = lower.shape[-1]
-    if d > _SMALL:
+    if not _is_written_out(d):
         return each_matrix(invert_lower, lower.reshape(-1, d, d)).reshape(lower.shape)
     identity = jnp.broadcast_to(jnp.eye(d, dtype=lower.dtype), lower.shape)
     below = lower - identity
@@ -85,7 +96,7 @@ def ldl(matrix: Array, floor: ArrayLike = 0.0) -> tuple[Array, Array]:
     """
     d = matrix.shape[-1]
     floor = jnp.broadcast_to(jnp.asarray(floor, matrix.dtype), matrix.shape[:-1])
-    if d <= _SMALL:
+    if _is_written_out(d):
         return _eliminate(matrix, floor)
 
     def by_lapack(matrix: Array) -> tuple[Array, Array]:
@@ -134,8 +145,16 @@ def _slice(a: Array, index: Array, axis: int) -> Array:
 
 
 def triangular(factor: Array) -> tuple[Array, Array]:
-    """`ldl(factor · factorᵀ)` by Gram-Schmidt on the rows. Forming the product would round thin axes away."""
+    """`ldl(factor · factorᵀ)` for independent rows, by making them orthogonal.
+
+    Forming the product would round thin axes away.
+    """
     d = factor.shape[-2]
+    if d > 2 and not on_cpu():
+        upper = each_matrix(lambda rows: jnp.linalg.qr(rows.T, "r"), factor.reshape(-1, *factor.shape[-2:]))
+        upper = upper.reshape(*factor.shape[:-1], d)
+        roots = diagonal(upper)
+        return unit_lower(upper.mT / jnp.where(roots == 0, 1, roots)[..., None, :]), roots**2
     index = jnp.arange(d)
 
     def orthogonalize(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:

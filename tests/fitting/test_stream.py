@@ -29,7 +29,7 @@ def test_ragged_batches_follow_the_fit_in_memory_and_compile_once(overlapping, r
         result = stream(batches, **options)
         assert_allclose(result.history, expected.history, rtol=1e-6)
         assert_allclose(result.params.components.covariance, expected.params.components.covariance, rtol=1e-4)
-        compilations.append(passes._call._cache_size() + blocks._prepare._cache_size())
+        compilations.append(passes._call.jitted._cache_size() + blocks._prepare.jitted._cache_size())
     assert len(set(compilations)) == 1
 
 

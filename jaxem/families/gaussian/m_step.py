@@ -300,9 +300,11 @@ def estimate_about(
 def _conditional_mean(params: GaussianParams, held: Array) -> Array:
     """(k, d) each component's mean, given the entries of its row of `held` that are not NaN."""
     known = ~jnp.isnan(held)
-    lower, pivots = triangular(jnp.where(known[..., None], params.cholesky, 0))
+    # Each of the other entries is replaced by a variable that is independent of all.
+    factor = [jnp.where(known[..., None], params.cholesky, 0), diagonal_matrix((~known).astype(held.dtype))]
+    lower, pivots = triangular(jnp.concatenate(factor, -1))
     inverse, miss = invert_unit_lower(lower), jnp.where(known, held, params.mean) - params.mean
-    pull = matvec(inverse.mT, matvec(inverse, miss) / jnp.where(known, pivots, 1))
+    pull = matvec(inverse.mT, matvec(inverse, miss) / pivots)
     return jnp.where(known, held, params.mean + matvec(params.covariance, pull))
 
 

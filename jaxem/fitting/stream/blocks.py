@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxem.data.arrays import Data
+from jaxem.data.devices import device
 from jaxem.data.padding import aligned_zeros
 from jaxem.data.rows import Rows
 from jaxem.data.tiling import Use
@@ -174,8 +175,7 @@ class Stream:
 
 def _block_size(batch: Data) -> int:
     """Enough rows that starting a block's work costs little beside doing it."""
-    cells, rows = (2**21, 2**18) if jax.default_backend() == "cpu" else (2**25, 2**22)
-    return min(max(cells // power_of_two(cells_in_row(batch)), 1), rows)
+    return min(max(device().block_cells // power_of_two(cells_in_row(batch)), 1), device().block_rows)
 
 
 @compiled("dtype")

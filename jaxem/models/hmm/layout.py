@@ -2,11 +2,11 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxem.data.devices import device
 from jaxem.numerics.pytree import Node, static
 
 _SHORTEST_CHUNK = 64
@@ -14,8 +14,7 @@ _SHORTEST_CHUNK = 64
 
 def sequences_per_tile(length: int, k: int) -> int:
     """How many sequences a pass works on at once. It holds a few (length, k) arrays for each."""
-    numbers = 2**20 if jax.default_backend() == "cpu" else 2**26
-    return max(1, min(numbers // (length * k), numbers // 256))
+    return max(1, min(device().sequence_tile // (length * k), device().longest_tile))
 
 
 class Layout(Node):
@@ -38,7 +37,7 @@ class Layout(Node):
     @classmethod
     def of(cls, sequences: int, length: int, block_size: int, chunked: bool) -> "Layout":
         """Enough lanes to keep the device busy, and blocks of about `block_size` time steps."""
-        lanes = 256 if jax.default_backend() == "cpu" else 8192
+        lanes = device().sequence_lanes
         chunks = max(1, min(lanes // sequences, length // _SHORTEST_CHUNK, 2 * math.isqrt(length)))
         if not chunked or sequences >= lanes // 8:
             chunks = 1
