@@ -53,10 +53,12 @@ from jaxem.models.hmm import HMM
 from jaxem.models.mixture import Mixture
 from jaxem.numerics.pytree import Params
 from jaxem.protocols.algorithm import Algorithm, State
+from jaxem.protocols.distribution import Distribution, Marginals
 from jaxem.protocols.family import Estimate, Family, Kernel
 from jaxem.protocols.gate import Gate
 from jaxem.protocols.model import Model, Statistics, Update
 from jaxem.steps import (
+    distribution,
     e_step,
     filtered,
     forecast,
@@ -96,6 +98,7 @@ __all__ = [
     "CustomGate",
     "CustomModel",
     "Data",
+    "Distribution",
     "Estimate",
     "Exponential",
     "FactorAnalyzer",
@@ -114,6 +117,7 @@ __all__ = [
     "LinearRegression",
     "LogNormal",
     "LogisticRegression",
+    "Marginals",
     "Mixture",
     "Model",
     "Multinomial",
@@ -141,6 +145,7 @@ __all__ = [
     "bic",
     "bootstrap",
     "condition",
+    "distribution",
     "e_step",
     "encode",
     "family_for",

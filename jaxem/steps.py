@@ -16,6 +16,7 @@ from jaxem.numerics.checks import any_in_row, positive_integer
 from jaxem.numerics.control import across, compiled
 from jaxem.numerics.pytree import Tree, cast, same_shapes
 from jaxem.protocols.components import ComponentModel, Terms
+from jaxem.protocols.distribution import Distribution
 from jaxem.protocols.family import Values
 from jaxem.protocols.model import Model, Statistics
 
@@ -96,7 +97,7 @@ def filtered(model: Model, params: Tree, data: Any) -> Tree:
     return call(_filtered, require_rows(model, "filtered"), params, data, local=True, use=Use.EACH, pads=True)
 
 
-def forecast(model: Model, params: Tree, data: Any, steps: int, *, given: Any = None) -> Any:
+def forecast(model: Model, params: Tree, data: Any, steps: int, *, given: Any = None) -> Distribution:
     """A `Distribution` of each of the next `steps` observations of each sequence, with batch shape (n, steps).
 
     `given` holds what the model conditions on at those steps, such as covariates or inputs.
@@ -109,6 +110,15 @@ def sample(model: ComponentModel, params: Tree, n: int, *, key: Array, given: An
     """n draws `(x, z)`. `given` holds what the model conditions on, such as covariates or trials."""
     given = require_components(model, "sample").read_given(given)
     return _sample(model, params, positive_integer(n, "n"), as_key(key, "sample"), given)
+
+
+def distribution(model: Model, params: Tree, *, given: Any = None) -> Distribution:
+    """The fit as a `Distribution` of one observation, with a density, draws, moments and quantiles.
+
+    `given` is as for `sample`, and its rows make a batch axis. So do the leading axes of parameters from `jax.vmap`.
+    """
+    require_model(model, "distribution")
+    return _distribution(model, params, model.read_given(given) if isinstance(model, ComponentModel) else given)
 
 
 @compiled()
@@ -286,3 +296,15 @@ def _statistics(model: Model, params: Tree, rows: Rows, about: Tree) -> Statisti
 def _sample(model: ComponentModel, params: Tree, n: int, key: Array, given: Tree) -> tuple[Tree, Array]:
     check_params(model, params)
     return model.sample(model.constrain(params), n, key, given)
+
+
+@compiled()
+def _distribution(model: Model, params: Tree, given: Tree) -> Distribution:
+    try:
+        check_params(model, params)
+    except ValueError:
+        sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(params)}
+        if len(sizes) != 1 or () in sizes:
+            raise
+        return jax.vmap(_distribution, (None, 0, None))(model, params, given)
+    return model.distribution(model.constrain(params), given)

@@ -15,7 +15,7 @@ from jaxem.data.arrays import Data, num_rows
 from jaxem.data.tiling import PARALLEL_TILES, Tile, Use, chop, cut, rows_last, tile_count
 from jaxem.numerics.checks import Faults
 from jaxem.numerics.control import across
-from jaxem.numerics.pytree import Node, Tree, static, zeros_like
+from jaxem.numerics.pytree import Node, Tree, float_type, static, zeros_like
 
 T = TypeVar("T")
 Sums = list[tuple[Array, Any]]
@@ -247,9 +247,8 @@ def _fill_absent(data: Data, present: Array, axis_name: Any) -> tuple[Data, Data
     return jax.tree.map(fill, data, stand_in), stand_in
 
 
-def by_tiles(function: Callable[..., Array], rows: tuple[Array, ...], width: int) -> Array:
-    """(n, ...) results of a function that takes tiles of the arrays, and returns one, with the rows last."""
-    n = len(rows[0])
-    count = math.ceil(n / max(2**18 // width, 1))
-    tiles = [jnp.moveaxis(chop(part, 0, count, math.ceil(n / count)), 1, -1) for part in rows]
-    return lax.collapse(jnp.moveaxis(lax.map(lambda tile: function(*tile), tiles), -1, 1), 0, 2)[:n]
+def map_rows(function: Callable[[Tree], T], x: Tree, width: int) -> T:
+    """`Rows.map` for plain arrays with the rows first. `function` gets a tile of them, with the rows last."""
+    unchecked = {"": np.zeros(1, bool)}
+    rows = as_rows(Data(x), float_type(x), None, lambda _: unchecked, lambda data: data, width, None, Use.EACH)
+    return rows.map(lambda tile: function(tile.x))

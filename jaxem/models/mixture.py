@@ -16,9 +16,10 @@ from jaxem.data.names import NamedParams
 from jaxem.data.rows import Rows
 from jaxem.data.sampling import draw
 from jaxem.data.shards import join, part
-from jaxem.data.tiling import Tile
+from jaxem.data.tiling import Tile, rows_last
 from jaxem.models import labels
 from jaxem.models.components import Components, centred, checked_components
+from jaxem.models.distributions import MixtureDistribution
 from jaxem.models.gates import ConstantGate, WeightParams, checked_fixed
 from jaxem.models.importance import combine, misfit
 from jaxem.models.unlike import Unlike
@@ -29,6 +30,7 @@ from jaxem.numerics.pytree import Tree, all_finite, cast, epsilon, float_type, s
 from jaxem.numerics.simplex import arg_max, softmax
 from jaxem.priors import Dirichlet
 from jaxem.protocols.components import Terms
+from jaxem.protocols.distribution import Distribution
 from jaxem.protocols.family import Kernel, Values, is_guarded, unguarded
 from jaxem.protocols.gate import Gate
 from jaxem.protocols.model import Statistics, Update
@@ -391,18 +393,36 @@ class Mixture(Components, RowwiseModel):
         if self.gate is None:
             z = jax.random.choice(which, m, (n,), p=jnp.exp(self.mixer.log_shares(params.mixing, m)))
         else:
-            given, inputs = (given.x, given.gate) if isinstance(given, Data) else (None, given)
-            if inputs is None or any(leaf.shape[:1] != (n,) for leaf in jax.tree.leaves(inputs)):
-                raise ValueError(
-                    f"To sample with a gate, pass its inputs for {n} rows as given=; "
-                    "or given=jaxem.Data(covariates, gate=inputs) if the family needs covariates too."
-                )
-            tile = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), self.gate.observe(inputs, float_type(params)))
-            z = jax.random.categorical(which, self.mixer.log_weights(params.mixing, tile), axis=0)
+            given, log_weights = self._gated(params, given, n)
+            z = jax.random.categorical(which, log_weights, axis=0)
         x = self.family.sample(params.components, jnp.minimum(z, self.k - 1), what, given)
         if self.background is not None:
             x = jnp.where((z == self.k)[:, None], self.background.draw(jax.random.fold_in(key, 2), x), x)
         return x, z
+
+    def distribution(self, params: MixtureParams, given: Tree) -> Distribution:
+        if self.gate is None:
+            log_weights = self.mixer.log_shares(params.mixing, self.num_components)
+            log_weights = log_weights[None] if any(leaf.ndim for leaf in jax.tree.leaves(given)) else log_weights
+        else:
+            given, by_row = self._gated(params, given)
+            log_weights = by_row.T
+        names = tuple(params.column_names.items())
+        return MixtureDistribution(
+            self.family, params.components, log_weights, given, background=self.background, names=names
+        )
+
+    def _gated(self, params: MixtureParams, given: Tree, n: int | None = None) -> tuple[Tree, Array]:
+        """What the family is given, and (m, n) log weights for the gate's inputs."""
+        given, inputs = (given.x, given.gate) if isinstance(given, Data) else (None, given)
+        sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(inputs)}
+        if len(sizes) != 1 or () in sizes or (n is not None and sizes != {(n,)}):
+            raise ValueError(
+                f"With a gate, pass its inputs for {n or 'some'} rows as given=; "
+                "or given=jaxem.Data(covariates, gate=inputs) if the family needs covariates too."
+            )
+        tile = jax.tree.map(rows_last, self.mixer.observe(inputs, float_type(params)))
+        return given, self.mixer.log_weights(params.mixing, tile)
 
 
 class MixtureStarts(Starts):

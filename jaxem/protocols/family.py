@@ -13,7 +13,8 @@ from jax import Array
 from jaxem.numerics.checks import Faults, any_in_row, as_floats, as_matrix, check_names
 from jaxem.numerics.control import compiled
 from jaxem.numerics.linalg import matmul, sum_rows
-from jaxem.numerics.pytree import Node, Stats, Tree, epsilon, static
+from jaxem.numerics.pytree import Node, Stats, Tree, epsilon, static, zeros_like
+from jaxem.protocols.distribution import Marginals
 
 Values = dict[str, Any]
 
@@ -258,6 +259,15 @@ class Family(Node, abc.ABC):
     def given(self, x: Tree) -> Tree:
         """The part of the observations that `sample` must be given, such as covariates."""
         return None
+
+    def marginals(self, params: Tree, given: Tree) -> Tree:
+        """The components' moments and distribution functions, for what one row is `given`: `Marginals`, or a dict.
+
+        By default neither is known, so a `Distribution` has just densities and draws of whole rows.
+        """
+        given = jax.tree.map(lambda leaf: leaf[None], given)
+        row = jax.eval_shape(lambda: self.sample(params, jnp.zeros(1, int), jax.random.key(0), given))
+        return jax.tree.map(Marginals, zeros_like(row))
 
     def impute(self, params: Tree, x: Tree, q: Array) -> Tree:
         """The observations with each NaN replaced by its conditional mean, for (n, k) responsibilities."""

@@ -17,6 +17,7 @@ from jaxem.numerics.checks import Faults
 from jaxem.numerics.control import across
 from jaxem.numerics.pytree import Node, Tree, epsilon
 from jaxem.numerics.user_code import cast_floats
+from jaxem.protocols.distribution import Distribution
 
 
 class Statistics(Node):
@@ -198,6 +199,11 @@ class Model(Node):
 
     # What a fit says of the hidden variable, and of the future.
 
+    def distribution(self, params: Tree, given: Tree) -> Distribution:
+        """That of one observation."""
+        advice = " For the coming steps of a sequence, use jaxem.forecast." if self.sequential else ""
+        raise ValueError(f"distribution needs a jaxem.Mixture, not a {type(self).__name__}.{advice}")
+
     def latent_mean(self, params: Tree, rows: Rows) -> Array:
         """The posterior mean of a continuous hidden variable, rows first."""
         raise ValueError(f"{type(self).__name__} has no continuous hidden variable.")
@@ -206,7 +212,7 @@ class Model(Node):
         """The distribution of each step's hidden variable given that step and the earlier ones, rows first."""
         raise ValueError(f"filtered needs a model of sequences, such as jaxem.HMM, not a {type(self).__name__}.")
 
-    def forecast(self, params: Tree, rows: Rows, steps: int, given: Tree) -> Any:
+    def forecast(self, params: Tree, rows: Rows, steps: int, given: Tree) -> Distribution:
         """A `Distribution` of each of the observations after each sequence's end, with batch shape (n, steps)."""
         raise ValueError(f"forecast needs a model of sequences, such as jaxem.HMM, not a {type(self).__name__}.")
 

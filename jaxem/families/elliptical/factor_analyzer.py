@@ -22,7 +22,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem.data.resolution import variance_floor
-from jaxem.data.rows import by_tiles
+from jaxem.data.rows import map_rows
 from jaxem.families.gaussian.family import Gaussian
 from jaxem.families.gaussian.m_step import hold, is_live, least_scales, rest_on_floor, without_idle_outliers
 from jaxem.families.gaussian.params import GaussianParams
@@ -291,10 +291,11 @@ class FactorAnalyzer(Family):
     def impute(self, params: FactorParams, x: Array, q: Array) -> Array:
         kernel, k = FactorKernel.of(params, missing=True), len(params.mean)
 
-        def fill(x: Array, q: Array) -> Array:
+        def fill(tile: tuple[Array, Array]) -> Array:
+            x, q = tile
             return jnp.sum(q[:, None] * (params.mean[..., None] + matmul(params.loadings, kernel.view(x).factors)), 0)
 
-        return jnp.where(jnp.isnan(x), by_tiles(fill, (x, q[:, :k]), self.width(x, k)), x)
+        return jnp.where(jnp.isnan(x), map_rows(fill, (x, q[:, :k]), self.width(x, k)), x)
 
     def marginal(self, params: FactorParams, columns: tuple[Any, ...]) -> tuple[Family, Any]:
         return self._restrict(params, split_columns(columns, params.mean.shape[1])[0])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.data.rows import by_tiles
+from jaxem.data.rows import map_rows
 from jaxem.families.gaussian.family import Elliptical, normal_offsets
 from jaxem.families.gaussian.params import GaussianParams
 from jaxem.families.gaussian.structures import NormalParams
@@ -172,12 +172,13 @@ class NoisyGaussian(Elliptical):
         """A missing cell gets the conditional mean of its noiseless value."""
         kernel, k = NoisyKernel(params.plain, params.covariance), len(params.mean)
 
-        def fill(q: Array, *tile: Array) -> Array:
+        def fill(both: tuple[Array, Observed]) -> Array:
+            q, tile = both
             offsets = matmul(kernel.covariance, kernel.view(tile).pull.swapaxes(0, 1))
             signal = jnp.sum(q[:, None] * (params.mean[..., None] + offsets), 0)
             return jnp.sum(tile[2] * signal, 1) if len(tile) == 3 else signal
 
-        return jnp.where(jnp.isnan(x[0]), by_tiles(fill, (q[:, :k], *x), self.width(x, k) // 8), x[0]), *x[1:]
+        return jnp.where(jnp.isnan(x[0]), map_rows(fill, (q[:, :k], x), self.width(x, k) // 8), x[0]), *x[1:]
 
     def condition(self, params: NormalParams, x: Tree, columns: tuple[Any, ...]) -> tuple[Family, Tree]:
         raise ValueError(

@@ -30,6 +30,7 @@ from jaxem.numerics.checks import Faults, as_floats, check_names
 from jaxem.numerics.linalg import matmul, matvec, triangular
 from jaxem.numerics.pytree import Stats, Tree, cast, float_type, static
 from jaxem.priors.normal import NormalInverseWishart
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate, Family, Kernel, Spread, Values
 
 _WIDE = 32  # columns for each component, above which making the d² / 2 features costs more than they save
@@ -257,6 +258,9 @@ class Gaussian(Elliptical):
         fixed: Entries of `mean`, or whole matrices as `covariance` or `cholesky`.
         missing: Whether NaN means missing at random.
     """
+
+    def marginals(self, params: Tree, given: None) -> Marginals:
+        return Marginals.normal(params.mean, params.plain.variance, params.plain.covariance)
 
     def for_posterior(self, params: Tree, x: Array) -> Array:
         return without_idle_outliers(params.plain, x)

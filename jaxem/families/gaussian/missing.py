@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.data.rows import by_tiles
+from jaxem.data.rows import map_rows
 from jaxem.families.gaussian.kernels import CentredKernel, condition_limit
 from jaxem.families.gaussian.params import GaussianParams
 from jaxem.numerics.control import any_lane
@@ -211,7 +211,8 @@ def conditional_means(params: GaussianParams, x: Array, q: Array) -> Array:
         spread = fast.unit[..., None] * fast.correlation.T
         return lax.cond(any_lane(~fast.is_accurate(precise=True)), careful, lambda x: spread @ fast.view(x).z, x)
 
-    def fill(x: Array, q: Array) -> Array:
+    def fill(tile: tuple[Array, Array]) -> Array:
+        x, q = tile
         return jnp.sum(q[:, None] * (params.mean[..., None] + offsets(x)), 0)
 
-    return jnp.where(jnp.isnan(x), by_tiles(fill, (x, q[:, :k]), k * d * (1 if params.slopes is None else d)), x)
+    return jnp.where(jnp.isnan(x), map_rows(fill, (x, q[:, :k]), k * d * (1 if params.slopes is None else d)), x)
