@@ -15,7 +15,6 @@ class Device(NamedTuple):
         narrow: Under this width a tile is kept in one core's cache, and several tiles may run on the cores at once.
         narrow_tile: The numbers in such a tile.
         batch_of_tiles: A pass visits as many tiles at once, under `vmap`, as keep its largest array under this size.
-        row_results: The numbers in a tile of `by_tiles`, which adds nothing over rows.
         batch_of_fits: The numbers that the lanes of a mapped fit hold at once.
         fewest_fits: A smaller batch is slower than one fit at a time.
         alike_width: Up to this width, fits from given starts go in batches that are large enough for several cores.
@@ -29,7 +28,6 @@ class Device(NamedTuple):
     narrow: int
     narrow_tile: int
     batch_of_tiles: int
-    row_results: int
     batch_of_fits: int
     fewest_fits: int
     alike_width: int
@@ -45,7 +43,6 @@ CPU = Device(
     narrow=160,
     narrow_tile=2**16,
     batch_of_tiles=0,
-    row_results=2**18,
     batch_of_fits=2**21,
     fewest_fits=8,
     alike_width=40,
@@ -62,7 +59,6 @@ ACCELERATOR = Device(
     narrow=0,
     narrow_tile=0,
     batch_of_tiles=2**26,
-    row_results=2**24,
     batch_of_fits=2**26,
     fewest_fits=1,
     alike_width=0,
