@@ -28,7 +28,7 @@ class Linear:
 
 
 class LinearParams(Params):
-    """`intercept` (k,) and `coefficients` (k, p)."""
+    """`intercept` (k,) and `coefficients` (k, p); with several predictors a component, (k, m) and (k, m, p)."""
 
     intercept: Array
     coefficients: Array
@@ -36,23 +36,25 @@ class LinearParams(Params):
     value_names = ("intercept", "coefficients")
 
     @classmethod
-    def of(cls, values: Any, k: int, owner: str) -> "LinearParams":
+    def of(cls, values: Any, k: int, owner: str, each: tuple[int, ...] = ()) -> "LinearParams":
+        """`each` is the shape of one component's intercept."""
         check_names(values, cls.value_names, owner)
         intercept, coefficients = (as_floats(values[name]) for name in cls.value_names)
-        if intercept.shape != (k,) or coefficients.ndim != 2 or len(coefficients) != k:
+        if intercept.shape != (shape := (k, *each)) or coefficients.shape[:-1] != shape:
             raise ValueError(
-                f"{owner} needs an intercept of shape ({k},) and coefficients of shape ({k}, p), "
-                f"but got {intercept.shape} and {coefficients.shape}."
+                f"{owner} needs an intercept of shape {shape} and coefficients of shape "
+                f"({', '.join(map(str, shape))}, p), but got {intercept.shape} and {coefficients.shape}."
             )
         return cast(cls(intercept, coefficients), float_type(intercept, coefficients))
 
 
 def predictor(params: LinearParams, x: Array) -> Array:
-    """(k, t) intercept + coefficients · x, for a (p, t) tile."""
+    """(k, t) or (k, m, t) intercept + coefficients · x, for a (p, t) tile."""
+    intercept, coefficients = params.intercept.reshape(-1), params.coefficients.reshape(params.intercept.size, -1)
     # Of each column's range, the value nearest 0: an offset goes, and no cell grows, whatever outliers there are.
     centre = lax.stop_gradient(jnp.nan_to_num(jnp.clip(0, x.min(1), x.max(1))))
-    level = level_at(params.intercept, params.coefficients, centre[None])
-    return level[:, None] + _product(params.coefficients, x - centre[:, None])
+    level = level_at(intercept, coefficients, centre[None])
+    return (level[:, None] + _product(coefficients, x - centre[:, None])).reshape(*params.intercept.shape, -1)
 
 
 def _product(a: Array, tile: Array) -> Array:

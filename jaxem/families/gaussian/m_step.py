@@ -149,7 +149,32 @@ def maximize(
             own = jnp.maximum(own, lax.stop_gradient(eps * least.min()) / about.scale**2)
     # One step cannot resolve a variance that is lost in the rounding of its own sums.
     floor = lax.stop_gradient(jnp.maximum(own, 64 * eps * squares + 4 * error))
+    params, floored, rough = best_covariances(
+        about, scatter, squares, floor, shares, live, least if enforce else None, shared, error
+    )
+    return params.replace(mean=mean), floored, rough
 
+
+def best_covariances(
+    about: GaussianParams,
+    scatter: Array,
+    squares: Array,
+    floor: Array,
+    shares: Array,
+    live: Array,
+    least: Array | None,
+    shared: Array,
+    error: Array,
+) -> tuple[GaussianParams, Array, Array]:
+    """The part of `maximize` that follows the means, or a regression's lines. The anchor's means are returned.
+
+    Args:
+        scatter: (k, d, d), or its diagonal if the anchor has no slopes. Like the others, in the anchor's frame.
+        squares: (k, d) the second moments from which it was worked out, and `error` (k, 1) their rounding error.
+        floor, shared: (k, d) the least pivots, and those for a column that no component can resolve.
+        shares, live: (k,) the components' weights in a tied covariance, and (k, 1) which have any.
+    """
+    mean, eps, full = about.mean, epsilon(about.mean), about.slopes is not None
     if about.log_scale.shape[1] < mean.shape[1]:  # spherical
         scatter, squares = scatter.mean(1, keepdims=True), squares.mean(1, keepdims=True)
         floor = jnp.maximum(floor.min(1, keepdims=True), 64 * eps * lax.stop_gradient(squares))
@@ -161,7 +186,7 @@ def maximize(
         live = jnp.ones((1, 1), bool)
 
     resting = jnp.zeros(floor.shape, bool)
-    if least is not None and enforce:
+    if least is not None:
         scatter, resting = _bounded(about, scatter, jnp.where(live, least[None], 0), floor)
     lower, pivots = ldl(scatter, floor) if full else (None, scatter)
     pivots, floored = rest_on_floor(pivots, floor, shared, live)

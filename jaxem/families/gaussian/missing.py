@@ -52,10 +52,14 @@ class MissingKernel(Kernel):
     complete: CentredKernel
 
     def view(self, x: Array) -> Conditioned:
-        hidden, params, whitening = jnp.isnan(x), self.complete.params, self.complete.whitening
-        offsets = jnp.where(hidden, 0, jnp.where(hidden, 0, x) - params.mean[:, :, None])
+        hidden = jnp.isnan(x)
+        return self.conditioned(jnp.where(hidden, 0, x) - self.complete.params.mean[:, :, None], hidden)
+
+    def conditioned(self, offsets: Array, hidden: Array) -> Conditioned:
+        """From (k, d, t) offsets from the means, of which the (d, t) `hidden` ones do not count."""
+        params, whitening, offsets = self.complete.params, self.complete.whitening, jnp.where(hidden, 0, offsets)
         if params.slopes is None:
-            log_normalizer = -(jnp.log(params.scale) + HALF_LOG_TAU) @ (~hidden).astype(x.dtype)
+            log_normalizer = -(jnp.log(params.scale) + HALF_LOG_TAU) @ (~hidden).astype(offsets.dtype)
             z = offsets * whitening[:, :, None]
             return Conditioned(z, self.complete.distances(z), log_normalizer, hidden, None)
         projector, log_normalizer = hidden_projectors(self.complete, hidden)

@@ -1,6 +1,6 @@
 """What families share that model a response given covariates."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,31 +17,40 @@ Pair = tuple[Array, Array]
 class Regression(Family, Linear):
     """Observations are `(covariates, response)`, (n, p) and (n,). `missing=True` lets a response be NaN.
 
-    The parameters have `intercept` (k,) and `coefficients` (k, p).
+    The parameters have `intercept` (k, ...) and `coefficients` (k, ..., p).
     """
+
+    several_responses: ClassVar[bool] = False
+    """Whether the response may also be (n, r). One column is always read as (n,)."""
 
     def observe(self, x: Tree, dtype: Any) -> Pair:
         name = type(self).__name__
         if not isinstance(x, tuple) or len(x) != 2:
             raise ValueError(f"{name} needs a tuple (covariates, response), of shapes (n, p) and (n,).")
         covariates, response = (as_matrix(part, dtype, name) for part in x)
-        if response.shape[1] != 1:
+        if response.shape[1] == 1:
+            return covariates, response[:, 0]
+        if not self.several_responses:
             raise ValueError(f"{name} needs a response of shape (n,), but got {response.shape}.")
-        return covariates, response[:, 0]
+        return covariates, response
 
     def faults(self, x: Pair) -> Faults:
         unknown = any_in_row(jnp.isnan, x[0])
         return {"has a covariate that is NaN. Only a response may be missing": unknown, **super().faults(x)}
 
     def covariates(self, x: Pair) -> np.ndarray:
-        return np.asarray(x[0]).reshape(np.asarray(x[1]).size, -1)  # an HMM's have two leading axes
+        covariates = np.asarray(x[0])
+        # A batch of sequences has two leading axes, so (n, t) beside a response of that shape is one column.
+        one_column = covariates.ndim == 1 or (covariates.ndim == 2 and covariates.shape == np.shape(x[1]))
+        return covariates.reshape(-1, 1 if one_column else covariates.shape[-1])
 
     def given(self, x: Pair) -> Array:
         return x[0]
 
     def given_predictors(self, params: Tree, z: Array, given: Tree) -> Pair:
         """The covariates that `sample` was given, and each row's intercept + coefficients · covariates."""
-        shape = (len(z), params.coefficients.shape[1])
+        shape = (len(z), params.coefficients.shape[-1])
         if given is None or (covariates := as_matrix(given, params.intercept.dtype, "given")).shape != shape:
             raise ValueError(f"To sample from {type(self).__name__}, pass covariates of shape {shape} as given=.")
-        return covariates, params.intercept[z] + jnp.sum(params.coefficients[z] * covariates, 1)
+        spread = jnp.expand_dims(covariates, range(1, params.intercept.ndim))
+        return covariates, params.intercept[z] + jnp.sum(params.coefficients[z] * spread, -1)

@@ -1,0 +1,80 @@
+"""Regressions with several responses, and with categorical ones."""
+
+import jax
+import laws
+import numpy as np
+import pytest
+from laws import Case, hide_cells, name
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import jaxem
+
+NAN = np.nan
+PLANES = {
+    "intercept": [[1.0, 0.0], [-2.0, 3.0]],
+    "coefficients": [[[2.0, 0.5, 0.0], [0.0, -1.0, 1.0]], [[-1.0, 1.0, 0.0], [0.5, 0.5, -2.0]]],
+    "covariance": [[[1.0, 0.6], [0.6, 0.5]], [[0.5, -0.2], [-0.2, 1.0]]],
+}
+
+
+def planes(values, x):
+    """Of the responses that were seen."""
+    residuals, covariance = x[1] - values["intercept"] - x[0] @ values["coefficients"].T, values["covariance"]
+    alone = np.nansum(stats.norm.logpdf(residuals, 0, np.sqrt(np.diag(covariance))), 1)
+    return np.where(np.isnan(residuals).any(1), alone, stats.multivariate_normal(cov=covariance).logpdf(residuals))
+
+
+def covariates(rng, n):
+    return rng.normal(1, 2, (n, 3))
+
+
+VECTOR = Case(
+    "vector", jaxem.LinearRegression(), PLANES, planes, 22, covariates, 0.15, hide=lambda x: (x[0], hide_cells(x[1]))
+)
+
+
+@pytest.mark.parametrize("law", laws.LAWS, ids=name)
+def test_laws_of_several_responses(law, x64):
+    law(VECTOR)
+
+
+def test_a_prior_and_responses_that_differ_in_what_is_fixed(x64):
+    prior = jaxem.priors.NormalInverseGamma(0.5, [1.0, 20.0, 30.0, 40.0], 3.0, [2.0, 0.5])
+    fixed = {"intercept": [NAN, 1.0], "coefficients": [[0.0, NAN, 0.3], [NAN, NAN, 0.2]]}
+    model = jaxem.Mixture(jaxem.LinearRegression(prior=prior, fixed=fixed), 2)
+    params = model.params(weights=laws.WEIGHTS, components=PLANES)
+    for _ in range(8):
+        params = jaxem.m_step(model, params, VECTOR.data, VECTOR.q)
+    found = jax.tree.map(np.asarray, jaxem.values(model, params)["components"])
+    assert_allclose(found["coefficients"][:, :, 2], [[0.3, 0.2]] * 2)
+    slopes = jax.grad(jaxem.free_energy, 1)(model, params, VECTOR.data, VECTOR.q).components
+    laws.assert_close(slopes, jax.tree.map(np.zeros_like, slopes), 1e-6)
+
+    expected = 0.0
+    for intercept, coefficients, covariance in zip(*(found[key] for key in PLANES), strict=True):
+        expected += stats.invwishart(7, np.diag([4.0, 1.0])).logpdf(covariance)
+        columns = np.diag(1 / np.asarray(prior.strength))
+        expected += stats.matrix_normal(np.full((2, 4), 0.5), covariance, columns).logpdf(np.c_[intercept, coefficients])
+    assert_allclose(jax.jit(model.log_prior)(params), expected)
+
+
+def test_several_responses_in_odd_units_and_float32(rng):
+    u = rng.normal(size=(500, 3)) * [1e-3, 1.0, 10.0] + [0, 0, 2000]
+    y = (u @ rng.normal(size=(3, 2)) + rng.normal(size=(500, 2)) @ [[1.0, 0.9], [0.0, 0.3]]) * [1e4, 1e-4]
+    u, y = np.float32(u), np.float32(y)
+    model = jaxem.Mixture(jaxem.LinearRegression(), 1)
+    start = model.params(weights=[1.0], components={key: value[:1] for key, value in PLANES.items()})
+    result = jaxem.fit(model, (u, y), init=start, algorithm=jaxem.EM())
+    design = np.c_[np.ones(500), u].astype(float)
+    residuals = y - design @ np.linalg.lstsq(design, y.astype(float))[0]
+    covariance = residuals.T @ residuals / 500
+    assert_allclose(result.params.components.covariance[0], covariance, rtol=2e-3)
+    assert_allclose(result.log_likelihood, -250 * (np.linalg.slogdet(2 * np.pi * covariance)[1] + 2), atol=0.05)
+
+
+def test_a_missing_response_is_imputed_from_the_others(x64):
+    model = jaxem.Mixture(jaxem.LinearRegression(missing=True), 1)
+    params = model.params(weights=[1.0], components={key: value[:1] for key, value in PLANES.items()})
+    filled = jaxem.impute(model, params, (np.ones((2, 3)), np.array([[4.5, NAN], [NAN, NAN]])))[1]
+    assert_allclose(filled, [[4.5, 0.6], [3.5, 0.0]], atol=1e-12)
