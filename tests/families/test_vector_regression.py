@@ -55,7 +55,9 @@ def test_a_prior_and_responses_that_differ_in_what_is_fixed(x64):
     for intercept, coefficients, covariance in zip(*(found[key] for key in PLANES), strict=True):
         expected += stats.invwishart(7, np.diag([4.0, 1.0])).logpdf(covariance)
         columns = np.diag(1 / np.asarray(prior.strength))
-        expected += stats.matrix_normal(np.full((2, 4), 0.5), covariance, columns).logpdf(np.c_[intercept, coefficients])
+        expected += stats.matrix_normal(np.full((2, 4), 0.5), covariance, columns).logpdf(
+            np.c_[intercept, coefficients]
+        )
     assert_allclose(jax.jit(model.log_prior)(params), expected)
 
 

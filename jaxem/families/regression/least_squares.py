@@ -26,7 +26,6 @@ from jaxem.priors.scalar import NormalInverseGamma
 from jaxem.protocols.family import Estimate, Family, Kernel, Values
 
 _SPREADS = ("scale", "covariance", "cholesky")  # the names under which the errors' spread can be given
-_SETTLED = 1e-6  # a squared change of the errors' correlations and log scales, after which weighting is not repeated
 
 
 class Hyperparameters(NamedTuple):
@@ -136,9 +135,9 @@ class LeastSquares(Family, Informed):
             residual /= jnp.where(count > 0, count, 1)[:, None, None]
         size = jnp.abs(intercept) + matvec(jnp.abs(coefficients), jnp.abs(centre) + spread)
         errors, floored, rough = _errors(old, residual, squares[:, p:], size, count, live, variance_floor(stats))
-        if restricted:  # the lines were weighted by the anchor's covariance
+        if restricted:  # the lines were weighted by the anchor's covariance, so a new one calls for a repeat
             change = old.errors.standardize(jax.tree.map(jnp.subtract, errors, old.errors))
-            rough |= self._free_errors(old).any() & (sum(jnp.sum(v**2) for v in jax.tree.leaves(change)) > _SETTLED)
+            rough |= self._free_errors(old).any() & (sum(jnp.sum(v**2) for v in jax.tree.leaves(change)) > 16 * eps)
 
         ratio = jnp.exp(frame.log_spread[:, :, None] - frame.log_spread[:, None])
         frame = Frame(centre, frame.log_spread + 0.5 * jnp.log(steady), matmul(unit_lower(frame.slopes), lower * ratio))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.data.rows import by_tiles
+from jaxem.data.rows import map_rows
 from jaxem.families.gaussian.family import normal_offsets
 from jaxem.families.gaussian.structures import Structure
 from jaxem.families.regression.base import Pair, Regression
@@ -50,13 +50,14 @@ class LinearRegression(Regression, LeastSquares):
     def impute(self, params: LineParams, x: Pair, q: Array) -> Pair:
         kernel, lines = self.residual_kernel(params), params.lines
 
-        def fill(covariates: Array, response: Array, q: Array) -> Array:
+        def fill(tile: tuple[Array, Array, Array]) -> Array:
+            covariates, response, q = tile
             means = predictor(LinearParams(lines.intercept, lines.coefficients), covariates)
             if kernel.partly_missing:
                 means += lines.unwhiten(kernel.view((covariates, response)).z)
             return jnp.sum(q[:, None] * means, 0).reshape(response.shape)
 
-        return x[0], jnp.where(jnp.isnan(x[1]), by_tiles(fill, (*x, q), self.width(x, q.shape[1])), x[1])
+        return x[0], jnp.where(jnp.isnan(x[1]), map_rows(fill, (*x, q), self.width(x, q.shape[1])), x[1])
 
     def blank(self, x: Pair, weights: Array, k: int, key: Array) -> LineParams:
         lines = self.blank_lines(*x, weights, k)
