@@ -96,6 +96,7 @@ def call(
     local: bool = False,
     use: Use = Use.ONCE,
     pads: bool = False,
+    slack: Slack = Slack.DOUBLE,
 ) -> T:
     """`function(model, params, rows, *args)`, compiled. Concrete data that are bad raise `ValueError`.
 
@@ -115,7 +116,7 @@ def call(
         layout = layout._replace(axes=())
     attempt = None
     if pads and layout is None and runs_now((model, params, data, args)):
-        attempt = _call_padded(function, use, model, params, data, *args)
+        attempt = _call_padded(function, use, slack, model, params, data, *args)
     result, valid = attempt or _call(function, layout, use, None, model, params, data, *args)
     if is_false(valid):
         explain(model, data)
@@ -127,10 +128,12 @@ def call(
     return with_names(result, names)
 
 
-def _call_padded(function: Callable[..., T], use: Use, model: Any, params: Tree, data: Data, *args: Any) -> Any:
+def _call_padded(
+    function: Callable[..., T], use: Use, slack: Slack, model: Any, params: Tree, data: Data, *args: Any
+) -> Any:
     """As `_call`; or None if the arguments are wrong, since the error should speak of the user's own shapes."""
     try:
-        padded = model.padded(data, Slack.DOUBLE)
+        padded = model.padded(data, slack)
         widened = padded.widened(model) if has_k(model, params) else Widened(model)
         arguments = widened.model, widened.widen(params), padded.data, *padded.per_row(args, widened.idle, 1)
         result, valid = _call(function, None, use, padded.filled, *arguments)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.data.arrays import as_arrays
+from jaxem.data.padding import Slack
 from jaxem.data.rows import Rows
 from jaxem.data.tiling import Use, few_maxima
 from jaxem.entry import as_key, call, is_false
@@ -102,8 +103,9 @@ def forecast(model: Model, params: Tree, data: Any, steps: int, *, given: Any = 
 
     `given` holds what the model conditions on at those steps, such as covariates or inputs.
     """
-    forecasts = _forecast(positive_integer(steps, "steps"))
-    return call(forecasts, require_rows(model, "forecast"), params, data, as_arrays(given, "given"), use=Use.EACH)
+    forecasts, given = _forecast(positive_integer(steps, "steps")), as_arrays(given, "given")
+    model = require_rows(model, "forecast")
+    return call(forecasts, model, params, data, given, use=Use.EACH, pads=model.sequential, slack=Slack.STEPS)
 
 
 def sample(model: ComponentModel, params: Tree, n: int, *, key: Array, given: Any = None) -> tuple[Tree, Array]:

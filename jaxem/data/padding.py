@@ -32,6 +32,7 @@ class Slack(enum.Enum):
     WIDE = "for a search"
     DOUBLE = "for about one pass"
     TIGHT = "for one run, whose time on large data is that of its passes"
+    STEPS = "only the length of sequences, for a result that has no entry for each of their steps"
 
 
 def capacity(n: int, cells: int, slack: Slack) -> int:

@@ -14,6 +14,7 @@ from jaxem.data.padding import Padded, Slack
 from jaxem.data.rows import Rows
 from jaxem.data.tiling import Tile, Use
 from jaxem.models.components import Components, checked_components
+from jaxem.models.distributions import MixtureDistribution
 from jaxem.models.hmm import sequences
 from jaxem.models.hmm.chain import NAMES, Chain, ChainParams, read_prior, read_table
 from jaxem.models.hmm.layout import sequences_per_tile
@@ -26,6 +27,7 @@ from jaxem.numerics.control import across
 from jaxem.numerics.metric import Preconditioner
 from jaxem.numerics.pytree import Tree, cast, epsilon, float_type
 from jaxem.protocols.components import Terms
+from jaxem.protocols.distribution import Distribution
 from jaxem.protocols.family import Values
 from jaxem.protocols.model import Statistics
 from jaxem.protocols.starts import Observations, Starts
@@ -106,7 +108,7 @@ class HMM(Components):
 
     def padded(self, data: Data, slack: Slack) -> Padded:
         # A user's own init would take padded steps for real ones.
-        return sequences.padded(data) if self.exact else Padded(data)
+        return sequences.padded(data, slack) if self.exact else Padded(data)
 
     def cells(self, tile: Tile) -> Tree:
         return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -2).reshape(*leaf.shape[1:-1], -1), tile.x)
@@ -196,6 +198,11 @@ class HMM(Components):
         chain = self.log_table(params, rows)
         return rows.map(lambda tile: Pass(self, rows, tile).viterbi(params, chain))
 
+    def filtered(self, params: Tree, rows: Any) -> Array:
+        chain = self.log_table(params, rows)
+        log_probs = rows.map(lambda tile: Pass(self, rows, tile).filtered(params, chain))
+        return jnp.where(present(rows.data())[..., None], jnp.exp(log_probs), 0)
+
     def terms(self, params: HMMParams, rows: Any) -> Terms:
         chain = self.log_table(params, rows)
         sums = rows.sum(lambda tile: Pass(self, rows, tile).terms(params, chain))
@@ -252,7 +259,24 @@ class HMM(Components):
             others(change, shares) + self.mixer.squared_length(about.mixing, change.mixing, 0 * shares, first)
         )
 
-    # Drawing.
+    # Drawing and forecasting.
+
+    def last_states(self, params: HMMParams, rows: Any) -> Array:
+        """(n, k) the log probabilities of each sequence's last state."""
+        chain = self.log_table(params, rows)
+        log_probs = rows.map(lambda tile: Pass(self, rows, tile).filtered(params, chain))
+        return log_probs[jnp.arange(rows.size), rows.data().lengths - 1]
+
+    def forecast(self, params: HMMParams, rows: Any, steps: int, given: Tree) -> Distribution:
+        transition = self.log_table(params, rows)[1:]
+
+        def advance(states: Array, _: None) -> tuple[Array, Array]:
+            states = jax.nn.log_softmax(jax.nn.logsumexp(states[:, :, None] + transition, 1))
+            return states, states
+
+        log_weights = lax.scan(advance, self.last_states(params, rows), length=steps)[1].swapaxes(0, 1)
+        given = sequences.for_each_step(given, rows.size, steps)
+        return MixtureDistribution(self.family, params.components, log_weights, given)
 
     def read_given(self, given: Any) -> Tree:
         if given is None:

@@ -93,6 +93,11 @@ class Pass:
         logits, peak = self.emissions(params, precise=True)
         return self.layout.join(logits + peak[:, None])
 
+    def filtered(self, params: Tree, chain: Array) -> Array:
+        """(length, k, sequences) log p(z_t | x up to t)."""
+        trellis = Trellis(chain[0], chain[1:], self.emissions(params, False, True)[0], self.onward)
+        return jax.nn.log_softmax(self.layout.join(smooth_in_logs(trellis, self.layout).filtered), 1)
+
     def viterbi(self, params: Tree, chain: Array) -> Array:
         trellis = Trellis(chain[0], chain[1:], self.emissions(params, False, True)[0], self.onward)
         return viterbi(trellis, self.layout, self.tile.lengths)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxem.data.arrays import Data, num_rows, pad
-from jaxem.data.padding import Padded, resized, round_up
+from jaxem.data.padding import Padded, Slack, resized, round_up
 from jaxem.data.rows import Rows
 from jaxem.models import labels
 from jaxem.numerics.checks import Faults
@@ -67,6 +67,21 @@ def present(data: Data) -> Array:
     return jnp.arange(length_of(data.x)) < data.lengths[:, None]
 
 
+def for_each_step(given: Tree, n: int, steps: int) -> Tree:
+    """What a forecast is given, with the leading axes (n, steps). Without the first, it serves all sequences."""
+
+    def spread(leaf: Array) -> Array:
+        if leaf.shape[:2] == (n, steps):
+            return leaf
+        if leaf.shape[:1] not in ((), (steps,)):
+            raise ValueError(
+                f"given must have shape (n, steps, ...) = ({n}, {steps}, ...) or (steps, ...), not {leaf.shape}."
+            )
+        return jnp.broadcast_to(leaf, (n, steps, *leaf.shape[1:]))
+
+    return jax.tree.map(spread, given)
+
+
 def stack_listed(family: Family, data: Any) -> Any:
     """A list of sequences as padded `Data`. Nested lists of numbers, and anything else, stay as they are."""
     if not isinstance(data, list) or not data:
@@ -109,7 +124,7 @@ def observe(family: Family, k: int, data: Data, dtype: Any) -> Data:
     return data.replace(x=unflatten(family.observe(flatten(data.x), dtype), n, length), labels=known)
 
 
-def padded(data: Data) -> Padded:
+def padded(data: Data, slack: Slack) -> Padded:
     """Concrete sequences, with their number and their length padded to one of a few sizes each."""
     num_rows(Data(data.x))
     data = data if _is_batch(data) else _as_batch(data)
@@ -125,6 +140,8 @@ def padded(data: Data) -> Padded:
     # Every padded step costs its time, so large data get many sizes to choose from.
     steps = 1 if n * length <= _SMALL else 8
     added = round_up(n, steps) - n, round_up(max(length, _SHORTEST), steps) - length
+    if slack is Slack.STEPS:
+        return Padded(jax.tree.map(lambda leaf: resized(leaf, (0, added[1])), data))
     return Padded(jax.tree.map(lambda leaf: resized(leaf, added), data), shape, added)
 
 
