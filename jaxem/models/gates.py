@@ -10,11 +10,12 @@ from jax import Array, lax
 
 from jaxem.numerics.checks import Faults, as_floats, as_matrix, check_names, positive_integer
 from jaxem.numerics.control import is_concrete, varying_like
-from jaxem.numerics.design import Basis, Linear, LinearParams, Weighting, carried_back, predictor, steadied
+from jaxem.numerics.design import Basis, Linear, LinearParams, Weighting, predictor
 from jaxem.numerics.metric import Information, Informed
 from jaxem.numerics.pytree import Params, Stats, Tree, cast, float_type, static
 from jaxem.numerics.scores import score_information, score_sums
 from jaxem.numerics.simplex import check_sums, maximize_shares, share_rest
+from jaxem.numerics.softmax_regression import softmax_information, softmax_sums
 from jaxem.numerics.user_code import as_rows, as_scalar, as_value_tree, call_user
 from jaxem.protocols.gate import Gate, from_mixture
 
@@ -199,25 +200,10 @@ class LinearGate(Gate, Informed, Linear):
         return Basis.plain(free, params.intercept.dtype) if self.basis is None else self.basis
 
     def sums(self, params: LinearParams, inputs: Array, q: Array) -> Stats:
-        weights, rows = jnp.exp(self.log_weights(params, inputs)), q.sum(0, keepdims=True)
-        design, residual = self._basis(params).features(inputs), q - rows * weights
-        spread = (weights[:, None] * design).reshape(-1, q.shape[1])
-        # The blocks on the diagonal are summed apart, because p − p² would cancel.
-        own = steadied(rows * weights * (1 - weights), residual)[:, None] * design
-        return {"score": residual @ design[0].T, "own": own @ design[0].T, "cross": (rows * spread) @ spread.T}
+        return softmax_sums(jnp.exp(self.log_weights(params, inputs)), self._basis(params).features(inputs), q)
 
     def information(self, about: LinearParams, stats: Stats) -> Information:
-        m, f = stats["score"].shape
-        order, same = _leaf_order(m, f), jnp.eye(m, dtype=bool)[:, None, :, None]
-
-        def joined(own: Array, others: Any = 0) -> Array:
-            """(1, m f, m f) in the order of the leaves, from the (m or 1, f, f) blocks on the diagonal."""
-            return jnp.where(same, own[:, :, None], others).reshape(1, m * f, m * f)[:, order][:, :, order]
-
-        total, score = joined(stats["own"], -stats["cross"].reshape(m, f, m, f)), stats["score"].reshape(1, -1)
-        free, (forth, back, shear, open_) = (order >= f)[None], self._basis(about).maps()
-        on_basis = Information.of(total, score[:, order], stats["count"].sum()[None], free)
-        return carried_back(on_basis, joined(forth), joined(back), joined(shear), free & open_[:, order % f])
+        return softmax_information(stats, stats["count"].sum(), self._basis(about))
 
     def maximize(self, about: LinearParams, stats: Stats) -> LinearParams:
         return self.information(about, stats).advance(about)
@@ -248,12 +234,6 @@ class LinearGate(Gate, Informed, Linear):
 
     def take(self, params: LinearParams, index: Array) -> LinearParams:
         return self.constrain(jax.tree.map(lambda leaf: leaf[index], params))
-
-
-def _leaf_order(m: int, f: int) -> np.ndarray:
-    """Where each entry of the leaves, all intercepts first, stands in a flattened (m, f) table."""
-    table = np.arange(m * f).reshape(m, f)
-    return np.r_[table[:, 0], table[:, 1:].ravel()]
 
 
 class CustomGate(Gate, Informed):

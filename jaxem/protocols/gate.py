@@ -11,6 +11,7 @@ from jax import Array
 from jaxem.numerics.checks import Faults, any_in_row
 from jaxem.numerics.design import Weighting
 from jaxem.numerics.pytree import Node, Stats, Tree
+from jaxem.numerics.softmax_regression import log_softmax
 
 
 def from_mixture() -> Any:
@@ -54,10 +55,7 @@ class Gate(Node, abc.ABC):
             included = self.included[:, None] if axis == 0 and logits.ndim == 2 else self.included
             included = jnp.broadcast_to(included, logits.shape)
             logits = jnp.where(included, logits, -jnp.inf)
-        if axis == 0 and logits.ndim == 2:
-            # `log_softmax` hides its own shift from derivatives, so for a sure row the second ones cancel to rounding.
-            logits -= jnp.where(logits == logits.max(0, keepdims=True), logits, 0).sum(0, keepdims=True)
-        return jax.nn.log_softmax(logits, axis)
+        return log_softmax(logits) if axis == 0 and logits.ndim == 2 else jax.nn.log_softmax(logits, axis)
 
     @abc.abstractmethod
     def sums(self, params: Tree, inputs: Tree, q: Array) -> Stats:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from laws import Case, hide_cells, name
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import optimize, special, stats
 
 import jaxem
 
@@ -80,3 +80,42 @@ def test_a_missing_response_is_imputed_from_the_others(x64):
     params = model.params(weights=[1.0], components={key: value[:1] for key, value in PLANES.items()})
     filled = jaxem.impute(model, params, (np.ones((2, 3)), np.array([[4.5, NAN], [NAN, NAN]])))[1]
     assert_allclose(filled, [[4.5, 0.6], [3.5, 0.0]], atol=1e-12)
+
+
+def classes(rng, n):
+    u = rng.normal(size=(n, 2))
+    return u, np.argmax(u @ [[0.0, 1.0, -1.0], [0.0, 0.5, 2.0]] + [0.0, 0.3, -0.5] + rng.gumbel(size=(n, 3)), 1)
+
+
+@pytest.mark.parametrize("held", [None, [[NAN, NAN], [0.0, NAN], [NAN, 2.0]]])
+def test_a_categorical_response_reaches_the_optimum_in_odd_units(held, rng, key):
+    (u, y), free = classes(rng, 800), np.isnan(np.c_[np.full(3, NAN), held or np.full((3, 2), NAN)])
+    free[0] = False
+
+    def table(theta):
+        entries = np.c_[np.zeros(3), np.nan_to_num(held or np.zeros((3, 2)))]
+        entries[free] = theta
+        return entries
+
+    def cost(theta):
+        return -special.log_softmax(np.c_[np.ones(800), u] @ table(theta).T, 1)[np.arange(800), y].sum()
+
+    best, unit = optimize.minimize(cost, np.zeros(free.sum())), np.array([1e3, 1e-3])
+    model = jaxem.Mixture(jaxem.LogisticRegression(3, fixed=held and {"coefficients": held / unit}), 1)
+    start = model.params(weights=[1.0], components={"intercept": np.ones((1, 3)), "coefficients": np.zeros((1, 3, 2))})
+    result = jaxem.fit(model, ((u + np.array([200, 0])) * unit, y), init=start)
+    assert result.converged and jaxem.num_params(model, result.params) == free.sum()
+    assert_allclose(result.log_likelihood, -best.fun, atol=0.01)
+    assert_allclose(result.params.components.coefficients[0] * unit, table(best.x)[:, 1:], atol=0.01)
+
+
+def test_a_multinomial_glm_hmm_recovers_its_states(rng, key):
+    model, slopes = jaxem.HMM(jaxem.LogisticRegression(3), 2), np.array([[0.0, 2.0, -2.0], [0.0, -2.0, 1.0]])[..., None]
+    components = {"intercept": np.zeros((2, 3)), "coefficients": slopes}
+    truth = model.params(initial=[0.5, 0.5], transition=[[0.98, 0.02], [0.02, 0.98]], components=components)
+    x, z = jaxem.sample(model, truth, 4, key=key, given=rng.normal(size=(4, 500, 1)))
+    result = jaxem.fit(model, x, init=truth)
+    assert_allclose(result.params.components.coefficients, slopes, atol=0.5)
+    assert np.mean(jaxem.predict(model, result.params, x) == z) > 0.9
+    with pytest.raises(ValueError, match=r"at step 0, has a response that is not a whole number from 0 to 2"):
+        jaxem.predict(model, truth, (x[0], x[1] + 3))

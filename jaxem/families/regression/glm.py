@@ -2,21 +2,20 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxem.families.columnwise.base import is_count
-from jaxem.families.columnwise.poisson import draw_counts
 from jaxem.families.regression.base import Pair, Regression
-from jaxem.numerics.checks import Faults
-from jaxem.numerics.design import Basis, LinearParams, Weighting, carried_back, predictor, steadied
-from jaxem.numerics.linalg import matvec
+from jaxem.families.regression.responses import Binary, Category, Count, Response
+from jaxem.numerics.checks import Faults, positive_integer
+from jaxem.numerics.design import Basis, LinearParams, Weighting, predictor
 from jaxem.numerics.metric import Information, Informed
-from jaxem.numerics.pytree import Stats, Tree, epsilon
-from jaxem.numerics.special import remainder
+from jaxem.numerics.pytree import Stats, Tree, epsilon, static
 from jaxem.protocols.family import Estimate, Kernel, Values
 
 
@@ -33,24 +32,33 @@ class GLMKernel(Kernel):
 
     def log_prob(self, x: Tree) -> Array:
         _, response, known, eta = x
-        return jnp.where(known, self.family.log_density(eta, response), 0)
+        return jnp.where(known, self.family.response.log_density(eta, response), 0)
 
     def sums(self, x: Tree, q: Array) -> Stats:
         covariates, response, known, eta = x
-        residual, variance = self.family.residual_and_variance(eta, response)
-        design, weights = self.family.basis_for(covariates).features(covariates), jnp.where(known, q, 0)
-        working, pull = (weights * steadied(variance, residual))[:, None] * design, weights * residual
-        if len(design) == 1:  # one matrix product serves all components
-            return {"count": q.sum(1), "score": pull @ design[0].T, "information": working @ design[0].T}
-        return {"count": q.sum(1), "score": matvec(design, pull), "information": working @ design.mT}
+        design = self.family.basis_for(len(covariates), q.dtype).features(covariates)
+        return {"count": q.sum(1), **self.family.response.sums(eta, response, design, jnp.where(known, q, 0))}
 
     def rounding_error(self) -> Array | float:
         if (basis := self.family.basis) is None:
             return 0.0
         # The terms of η are summed about a centre, but rounding the parameters shifts it for all rows.
-        slopes, eps = jnp.abs(self.params.coefficients), epsilon(basis.centre)
-        shift = eps * (jnp.abs(self.params.intercept) + jnp.sum(slopes * jnp.abs(basis.centre), 1))
-        return eps * jnp.sum(slopes * basis.reach, 1) + jnp.square(shift)
+        intercept, slopes = (jnp.abs(leaf) for leaf in _by_predictor(self.params))
+        centre, reach, eps = *_extent(basis, slopes), epsilon(slopes)
+        shift = eps * (intercept + jnp.sum(slopes * jnp.abs(centre), 2))
+        return jnp.max(eps * jnp.sum(slopes * reach, 2) + jnp.square(shift), 1)
+
+
+def _by_predictor(params: LinearParams) -> Pair:
+    """The intercepts (k, m) and the coefficients (k, m, p), for m predictors a component."""
+    k, p = len(params.intercept), params.coefficients.shape[-1]
+    return params.intercept.reshape(k, -1), params.coefficients.reshape(k, -1, p)
+
+
+def _extent(basis: Basis, slopes: Array) -> Pair:
+    """The basis's centre and reach, in a shape that broadcasts against (k, m, p) slopes."""
+    shape = (-1, min(slopes.shape[1], len(basis.centre)), slopes.shape[2])
+    return basis.centre.reshape(shape), basis.reach.reshape(shape)
 
 
 class GLM(Regression, Informed):
@@ -59,28 +67,14 @@ class GLM(Regression, Informed):
     basis: Any = dataclasses.field(default_factory=lambda: None, init=False, repr=False)
 
     exact = False
-    support: ClassVar[str]
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_options(LinearParams.value_names)
 
+    @property
     @abc.abstractmethod
-    def log_density(self, eta: Array, response: Array) -> Array: ...
-
-    @abc.abstractmethod
-    def residual_and_variance(self, eta: Array, response: Array) -> Pair:
-        """The first derivative of `log_density` in η, and minus the second, whose log has a slope within ±1."""
-
-    @abc.abstractmethod
-    def link(self, mean: Array) -> Array:
-        """η, kept finite."""
-
-    @abc.abstractmethod
-    def in_support(self, response: Array) -> Array: ...
-
-    @abc.abstractmethod
-    def draw(self, key: Array, eta: Array) -> Array: ...
+    def response(self) -> Response: ...
 
     # The step.
 
@@ -89,64 +83,64 @@ class GLM(Regression, Informed):
             return self
         return self.replace(basis=Basis.of(x[0], weighting[0], self._free(x[0].shape[1])))
 
-    def basis_for(self, covariates: Array) -> Basis:
-        """That of the rows; or for statistics that must add over any rows, the columns of a tile as they are."""
-        return Basis.plain(self._free(len(covariates)), covariates.dtype) if self.basis is None else self.basis
+    def basis_for(self, p: int, dtype: Any) -> Basis:
+        """That of the rows; or for statistics that must add over any rows, the p columns of a tile as they are."""
+        return Basis.plain(self._free(p), dtype) if self.basis is None else self.basis
 
     def _free(self, p: int) -> Array:
-        """(b, 1 + p), with a row for each component only if they differ in what is fixed."""
+        """(b, 1 + p), with a row for each class only if something is fixed, and for each component if they differ."""
         fixed = self.fixed or {}
-        b = max(jnp.size(fixed.get("intercept", 0)), len(jnp.atleast_2d(fixed.get("coefficients", 0))))
-        return jnp.column_stack([self.is_free("intercept", (b,)), self.is_free("coefficients", (b, p))])
+        intercept, coefficients = (jnp.shape(fixed.get(name, 0)) for name in LinearParams.value_names)
+        shape = np.broadcast_shapes(intercept, coefficients[:-1], self.response.shape if fixed else ())
+        free = self.is_free("intercept", shape).reshape(-1), self.is_free("coefficients", (*shape, p)).reshape(-1, p)
+        return jnp.column_stack(free)
 
     def kernel(self, params: LinearParams) -> Kernel:
         return GLMKernel(self, params)
 
     def information(self, about: LinearParams, stats: Stats) -> Information:
-        basis = self.basis_for(about.coefficients.T)
-        on_basis = Information.of(stats["information"], stats["score"], stats["count"], basis.free)
-        return carried_back(on_basis, *basis.maps())
+        return self.response.information(stats, self.basis_for(about.coefficients.shape[-1], about.intercept.dtype))
 
     def maximize(self, about: LinearParams, stats: Stats) -> Estimate:
         return Estimate(self.information(about, stats).advance(about))
 
     def is_safe(self, change: LinearParams) -> Array:
-        """If no row's η moves by over 1, no variance grows over e-fold, and Newton's step gains."""
-        level = change.intercept + jnp.sum(change.coefficients * self.basis.centre, 1)
-        return jnp.all(jnp.abs(level) + jnp.sum(jnp.abs(change.coefficients) * self.basis.reach, 1) <= 1)
+        intercept, slopes = _by_predictor(change)
+        centre, reach = _extent(self.basis, slopes)
+        most = jnp.abs(intercept + jnp.sum(slopes * centre, 2)) + jnp.sum(jnp.abs(slopes) * reach, 2)
+        return jnp.all(most <= self.response.safe_step)
 
     def width(self, x: Pair, k: int) -> int:
-        return k * (x[0].shape[1] + 5)
+        return k * math.prod(self.response.shape) * (x[0].shape[1] + 5)
 
     # Observations.
 
     def faults(self, x: Pair) -> Faults:
-        outside = jnp.isfinite(x[1]) & ~self.in_support(x[1])
-        return super().faults(x) | {f"has a response that is not {self.support}": outside}
+        outside = jnp.isfinite(x[1]) & ~self.response.in_support(x[1])
+        return super().faults(x) | {f"has a response that is not {self.response.support}": outside}
 
     def sample(self, params: LinearParams, z: Array, key: Array, given: Tree) -> Pair:
         covariates, eta = self.given_predictors(params, z, given)
-        return covariates, self.draw(key, eta)
+        return covariates, self.response.draw(key, eta)
 
     def impute(self, params: LinearParams, x: Pair, q: Array) -> Pair:
         covariates, response = x
-        eta = predictor(params, covariates.T).T
-        means = -self.residual_and_variance(eta, jnp.zeros_like(eta))[0]
-        return covariates, jnp.where(jnp.isnan(response), jnp.sum(q * means, 1), response)
+        imputed = self.response.imputed(predictor(params, covariates.T), q.T)
+        return covariates, jnp.where(jnp.isnan(response), imputed, response)
 
     # Starts.
 
     def blank(self, x: Pair, weights: Array, k: int, key: Array) -> LinearParams:
         covariates, response = x
-        weights = jnp.where(jnp.isnan(response), 0, weights)
-        mean = jnp.nan_to_num(jnp.sum(weights * jnp.nan_to_num(response)) / weights.sum())
-        return LinearParams(jnp.full(k, self.link(mean)), jnp.zeros((k, covariates.shape[1]), covariates.dtype))
+        weights, shape = jnp.where(jnp.isnan(response), 0, weights), (k, *self.response.shape)
+        eta = self.response.start(jnp.nan_to_num(response), jnp.nan_to_num(weights / weights.sum()))
+        return LinearParams(jnp.broadcast_to(eta, shape), jnp.zeros((*shape, covariates.shape[1]), covariates.dtype))
 
     def min_rows(self, x: Pair) -> int:
         return max(5, x[0].shape[1] + 3)
 
     def params(self, values: Values, k: int) -> LinearParams:
-        return LinearParams.of(values, k, type(self).__name__)
+        return LinearParams.of(values, k, type(self).__name__, self.response.shape)
 
 
 class PoissonRegression(GLM):
@@ -155,25 +149,9 @@ class PoissonRegression(GLM):
     Observations are `(covariates, response)`. The values are `intercept` (k,) and `coefficients` (k, p).
     """
 
-    support = "a count"
-
-    def log_density(self, eta: Array, response: Array) -> Array:
-        # About the log of the count, so that large counts do not cancel.
-        scale = jnp.where(response > 0, response, 1)
-        excess = jnp.minimum(eta, _REACH) - jnp.log(scale)
-        return response * excess - scale * jnp.expm1(excess) + ((response - scale) - remainder(response))
-
-    def residual_and_variance(self, eta: Array, response: Array) -> Pair:
-        return response - _rate(eta), _rate(eta)
-
-    def link(self, mean: Array) -> Array:
-        return jnp.log(jnp.maximum(mean, 1e-6))
-
-    def in_support(self, response: Array) -> Array:
-        return is_count(response)
-
-    def draw(self, key: Array, eta: Array) -> Array:
-        return draw_counts(key, _rate(eta))
+    @property
+    def response(self) -> Response:
+        return Count()
 
     def points(self, x: Pair) -> Array:
         return jnp.column_stack([x[0], jnp.log1p(x[1])])
@@ -182,41 +160,43 @@ class PoissonRegression(GLM):
         return x[0].shape[1] + 2
 
 
-_REACH = 50.0  # the largest |η| whose rate, times a covariate squared, is safe in float32
-
-
-def _rate(eta: Array) -> Array:
-    return jnp.exp(jnp.clip(eta, -_REACH, _REACH))
-
-
 class LogisticRegression(GLM):
-    """A 0 or 1 with log odds intercept + coefficients · covariates (Follmann and Lambert, 1989).
+    """A 0 or 1 with log odds intercept + coefficients · covariates (Follmann and Lambert, 1989), or a category.
 
     Observations are `(covariates, response)`. The values are `intercept` (k,) and `coefficients` (k, p). Where the
     classes are separated, the coefficients grow only until the likelihood has stopped rising.
+
+    Attributes:
+        num_classes: With c classes the response is a number from 0 to c − 1, whose probabilities are the softmax of
+            `intercept` (k, c) + `coefficients` (k, c, p) · covariates. The values of the first class are 0.
     """
 
-    support = "0 or 1"
+    num_classes: int | None = static(default=None)
 
-    def log_density(self, eta: Array, response: Array) -> Array:
-        return jax.nn.log_sigmoid((2 * response - 1) * eta)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_classes is not None:
+            self._set(num_classes=positive_integer(self.num_classes, "num_classes", least=2))
 
-    def residual_and_variance(self, eta: Array, response: Array) -> Pair:
-        one, zero = jax.nn.sigmoid(eta), jax.nn.sigmoid(-eta)
-        return jnp.where(response > 0, zero, -one), one * zero
+    @property
+    def response(self) -> Response:
+        return Binary() if self.num_classes is None else Category(self.num_classes)
 
-    def link(self, mean: Array) -> Array:
-        return jax.scipy.special.logit(jnp.clip(mean, 1e-6, 1 - 1e-6))
+    def constrain(self, params: LinearParams, k: int) -> LinearParams:
+        """The softmax ignores a shift of all classes, so the first is moved to 0, or to where it is fixed."""
+        if self.num_classes is not None:
+            held = LinearParams(*(self.held(name, getattr(params, name)) for name in params.value_names))
+            params = jax.tree.map(lambda leaf, pin: leaf - (leaf - jnp.nan_to_num(pin))[:, :1], params, held)
+        return super().constrain(params, k)
 
-    def in_support(self, response: Array) -> Array:
-        return (response == 0) | (response == 1)
-
-    def draw(self, key: Array, eta: Array) -> Array:
-        return jax.random.bernoulli(key, jax.nn.sigmoid(eta)).astype(eta.dtype)
+    def num_params(self, params: LinearParams) -> Array:
+        if self.num_classes is None:
+            return super().num_params(params)
+        return jnp.asarray(sum(self.is_free(name, v.shape)[:, 1:].sum() for name, v in self.values(params).items()))
 
     def points(self, x: Pair) -> Array:
         """Without the response: a component that starts on one class could never leave it."""
         return x[0]
 
     def seed_rows(self, x: Pair) -> int:
-        return 10 * (x[0].shape[1] + 1)
+        return 5 * (self.num_classes or 2) * (x[0].shape[1] + 1)
