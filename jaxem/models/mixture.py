@@ -252,6 +252,9 @@ class Mixture(Components, RowwiseModel):
 
         return self.with_kernels([params], rows, fold, precise=True)
 
+    def second_order(self, params: Tree) -> Any:
+        return self.family.second_order(params.components) if self.gate is None else None
+
     def _term(self, at: Tree, assign: Assign = posterior_assignment) -> Callable[..., Array]:
         """From parameters with their kernel, a tile's part of Σ q log p(x, z), or of the log-likelihood."""
         old = None if at is None else self.family.kernel(at.components)

@@ -94,6 +94,24 @@ class LinearKernel(Kernel):
         return x @ q.T
 
 
+class SecondOrder(Node, abc.ABC):
+    """The first two derivatives of the components' log densities at some parameters, in closed form.
+
+    Each component has p coordinates of its own, whatever the components share or hold fixed.
+    """
+
+    @abc.abstractmethod
+    def coordinates(self, params: Tree) -> Array:
+        """(k, p) those of parameters near by, up to a constant."""
+
+    @abc.abstractmethod
+    def derivatives(self, view: Tree, q: Array) -> tuple[Array, Array]:
+        """For a tile as the family's `kernel` views it: (k, p, t) scores, and (k, p, p) −Σ q · Hessian.
+
+        Where q is 0 the scores may be any finite numbers.
+        """
+
+
 class Estimate(Node):
     """What a family's M-step returns.
 
@@ -205,6 +223,10 @@ class Family(Node, abc.ABC):
 
         Its log densities leave out `log_base`. `precise` is set when users will read them.
         """
+        return None
+
+    def second_order(self, params: Tree) -> SecondOrder | None:
+        """Quicker derivatives for standard errors. Without them, the kernel is differentiated twice."""
         return None
 
     def log_base(self, x: Tree) -> Array | None:

@@ -321,6 +321,10 @@ class Model(Node):
         units = lax.stop_gradient(jnp.where(flat == 0, 1, jnp.abs(flat)))
         return Coordinates(lambda step: self.constrain(unravel(flat + units * step)))
 
+    def second_order(self, params: Tree) -> Any:
+        """The family's `SecondOrder`, if it has one and the model is a mixture with the same weights for all rows."""
+        return None
+
     def score(self, params: Tree, rows: Any) -> Tree:
         """The gradient of `log_likelihood`."""
         return jax.grad(self.log_likelihood)(params, rows)

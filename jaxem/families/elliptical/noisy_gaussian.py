@@ -10,6 +10,7 @@ from jax import Array
 from jaxem.data.rows import map_rows
 from jaxem.families.gaussian.family import Elliptical, normal_offsets
 from jaxem.families.gaussian.params import GaussianParams
+from jaxem.families.gaussian.second_order import NormalSecondOrder
 from jaxem.families.gaussian.structures import NormalParams
 from jaxem.families.gaussian.values import column_moments
 from jaxem.numerics.checks import Faults, any_in_row, as_matrix
@@ -86,6 +87,16 @@ class NoisyKernel(Kernel):
         return eps * jnp.sum(jnp.abs(jnp.log(p.variance)) + thinness, -1)
 
 
+class NoisySecondOrder(NormalSecondOrder):
+    """The noise can correlate any two columns, so `about` has slopes even if the structure has none."""
+
+    def whitened(self, view: _Solved) -> tuple[Array, Array]:
+        factor, (i, j) = self.about.cholesky.mT, self.pairs
+        left, right = factor[:, i], factor[:, j]
+        congruence = left[..., i] * right[..., j] + jnp.where(i == j, 0, left[..., j] * right[..., i])
+        return factor @ view.pull.swapaxes(0, 1), congruence @ view.precision.swapaxes(0, 1)
+
+
 def _transform(matrix: Array, vectors: Array) -> Array:
     """(a, b, t) matrices times (b, ..., k, t) vectors."""
     return jnp.sum(matrix.reshape(*matrix.shape[:2], *[1] * (vectors.ndim - 2), -1) * vectors, 1)
@@ -109,6 +120,10 @@ class NoisyGaussian(Elliptical):
 
     def fast_kernel(self, params: NormalParams, log_weights: Array, precise: bool) -> None:
         return None
+
+    def second_order(self, params: NormalParams) -> NoisySecondOrder:
+        plain = params.plain
+        return NoisySecondOrder(plain.replace(slopes=jnp.zeros_like(plain.cholesky)) if plain.slopes is None else plain)
 
     def width(self, x: Observed, k: int) -> int:
         p, d = x[0].shape[1], x[-1].shape[-1]

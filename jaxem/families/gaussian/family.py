@@ -13,6 +13,7 @@ from jaxem.families.gaussian.kernels import CentredKernel, ExpandedKernel
 from jaxem.families.gaussian.m_step import estimate, estimate_about, hold, without_idle_outliers
 from jaxem.families.gaussian.missing import MOST_COLUMNS, Conditioned, MissingKernel, PatternKernel, conditional_means
 from jaxem.families.gaussian.params import GaussianParams
+from jaxem.families.gaussian.second_order import ExactSecondOrder
 from jaxem.families.gaussian.structures import ONE_COLUMN, NormalParams, Structure, standard_name
 from jaxem.families.gaussian.values import (
     check_fixed_matrices,
@@ -264,3 +265,6 @@ class Gaussian(Elliptical):
 
     def for_posterior(self, params: Tree, x: Array) -> Array:
         return without_idle_outliers(params.plain, x)
+
+    def second_order(self, params: Tree) -> ExactSecondOrder:
+        return ExactSecondOrder(params.plain)
