@@ -38,6 +38,7 @@ from jaxem.families.elliptical.noisy_gaussian import NoisyGaussian
 from jaxem.families.elliptical.student_t import StudentT
 from jaxem.families.gaussian.family import Gaussian
 from jaxem.families.product import Product
+from jaxem.families.regression.autoregression import Autoregression
 from jaxem.families.regression.glm import LogisticRegression, PoissonRegression
 from jaxem.families.regression.linear import LinearRegression
 from jaxem.families.simplex.categorical import Categorical
@@ -90,6 +91,7 @@ __all__ = [
     "HMM",
     "Algorithm",
     "Annealed",
+    "Autoregression",
     "Bernoulli",
     "Beta",
     "Binomial",

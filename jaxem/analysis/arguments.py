@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+from jaxem.data.arrays import Derived
 from jaxem.data.arrays import Data
 from jaxem.fitting.fit import fit, make_plan
 from jaxem.fitting.result import Result
-from jaxem.models.unlike import Views
 from jaxem.numerics.pytree import Node, Tree, static
 from jaxem.protocols.model import Model
 
@@ -15,8 +15,8 @@ _TRACED = ("algorithm", "tol", "max_steps")
 
 
 def as_given(x: Tree) -> Tree:
-    """Observations that a model has seen, in a form that it reads. Unlike components keep a copy for each family."""
-    return x.raw if isinstance(x, Views) else x
+    """Observations that a model has seen, in a form that it reads."""
+    return x.raw if isinstance(x, Derived) else x
 
 
 class FitOptions(Node):

@@ -85,6 +85,7 @@ def select(
 
     Mixtures that differ only in k share one compiled fit. A model that fails is a row of the table that says why.
     With 20,000 rows or more and no `fit_options`, a model that cannot win is left unfinished, as `DROPPED`.
+    Autoregressions are all made conditional on as many first steps as the longest needs.
 
     Args:
         criterion: "aic", "bic" or "icl".
@@ -98,6 +99,7 @@ def select(
         raise ValueError("select needs a list of models, such as [Mixture(Gaussian(), k) for k in range(1, 6)].")
     for model in models:
         require_components(model, "select")
+    models = _on_the_same_steps(models)
     criterion, key = one_of(criterion, CRITERIA, "criterion"), as_key(key, "select")
     options = FitOptions.of(fit_options, "select")
     if not is_concrete((models, data, key, options)):
@@ -115,6 +117,18 @@ def select(
     best, result = next((int(index), found) for index in order if (found := results[index]) is not None)
     warn_of_trouble(models[best], result, fixed_length=fit_options.get("tol") == 0)
     return Selection(models, results, table, criterion, best)
+
+
+def _on_the_same_steps(models: list[Any]) -> list[Any]:
+    """Likelihoods can be compared only if they are conditional on the same first steps of each series."""
+    if not (most := max(model.family.history for model in models)):
+        return models
+    if not all(model.family.history for model in models):
+        raise ValueError(
+            "select cannot compare an Autoregression with a family that also models the first steps. For a model "
+            "without dynamics, use Autoregression(1, fixed={'coefficients': 0.0})."
+        )
+    return [model.replace(family=model.family.holding_back(most)) for model in models]
 
 
 def _row(model: ComponentModel, outcome: Fitted | ValueError) -> dict[str, Any]:

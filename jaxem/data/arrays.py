@@ -38,6 +38,12 @@ class Data(Node):
         self._set(**{name: _from_list(v, name) for name, v in vars(self).items() if isinstance(v, list)})
 
 
+class Derived(Node):
+    """Observations with what a family has worked out from them. `raw` is the form in which it reads them."""
+
+    raw: Tree
+
+
 def as_data(data: Any) -> Data:
     """`Data` as it is; anything else is the observations."""
     return data if isinstance(data, Data) else Data(data)

@@ -115,7 +115,8 @@ class Components(ComponentModel):
         return rows.replace(base=rows.sum(lambda tile: jnp.sum(tile.weights * self.log_base(tile))))  # type: ignore[operator]
 
     def num_observations(self, rows: Rows) -> Array:
-        return self.observations(rows).weights.sum()
+        observations = self.observations(rows)
+        return jnp.sum(observations.weights * self.family.modelled(observations.x))
 
     def padded(self, data: Data, slack: Slack) -> Padded:
         return Padded.of(data, slack)

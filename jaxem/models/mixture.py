@@ -13,11 +13,12 @@ from jax.scipy.special import xlogy
 
 from jaxem.data.arrays import Data
 from jaxem.data.names import NamedParams
+from jaxem.data.padding import Padded, Slack
 from jaxem.data.rows import Rows
 from jaxem.data.sampling import draw
 from jaxem.data.shards import join, part
 from jaxem.data.tiling import Tile, rows_last
-from jaxem.models import labels
+from jaxem.models import labels, series
 from jaxem.models.components import Components, centred, checked_components
 from jaxem.models.distributions import MixtureDistribution
 from jaxem.models.gates import ConstantGate, WeightParams, checked_fixed
@@ -123,6 +124,15 @@ class Mixture(Components, RowwiseModel):
         return super().exact and (self.gate is None or self.gate.exact)
 
     # Data.
+
+    def read(self, data: Any) -> Data:
+        return super().read(series.with_ends_marked(data) if self.family.history else data)
+
+    def padded(self, data: Data, slack: Slack) -> Padded:
+        return series.padded(data) if self.family.history else super().padded(data, slack)
+
+    def read_given(self, given: Any) -> Tree:
+        return super().read_given(series.unknown_starts(given) if self.family.history else given)
 
     def observe(self, data: Data, dtype: Any) -> Data:
         if data.lengths is not None:

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxem.data.arrays import Derived
 from jaxem.numerics.checks import Faults
 from jaxem.numerics.pytree import Node, Stats, Tree, cast, float_type
 from jaxem.numerics.user_code import as_value_tree
 from jaxem.protocols.family import Estimate, Family, Kernel, Values
 
 
-class Views(Node):
+class Views(Derived):
     """The same rows as each family sees them.
 
     Attributes:
@@ -24,7 +25,6 @@ class Views(Node):
         inside: (n, k) whether each row is in each family's support.
     """
 
-    raw: Tree
     parts: list[Tree]
     inside: Array
 
@@ -64,6 +64,8 @@ class Unlike(Family):
     def __post_init__(self) -> None:
         if not self.families or not all(isinstance(family, Family) for family in self.families):
             raise ValueError(f"The list must hold families, such as jaxem.Gaussian(), not {self.families!r}.")
+        if len({family.history for family in self.families}) > 1:
+            raise ValueError("The families in the list must condition on the same steps. Give them one hold_back=.")
 
     @property
     def exact(self) -> bool:  # type: ignore[override]

@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxem.numerics.checks import Faults, any_in_row, as_floats, as_matrix, check_names
 from jaxem.numerics.control import compiled
+from jaxem.numerics.dynamics import Dynamics
 from jaxem.numerics.linalg import matmul, sum_rows
 from jaxem.numerics.pytree import Node, Stats, Tree, epsilon, static, zeros_like
 from jaxem.protocols.distribution import Marginals
@@ -303,6 +304,17 @@ class Family(Node, abc.ABC):
         """The family and the parameters of the other columns, given one row `x` of these."""
         raise ValueError(f"{type(self).__name__} cannot be conditioned on columns.")
 
+    def modelled(self, x: Tree) -> Array | float:
+        """(n,) 1 for the rows that get a density, and 0 for those on which the likelihood is conditional."""
+        return 1.0
+
+    # Steps that depend on earlier ones.
+
+    @property
+    def history(self) -> int:
+        """On how many first steps of a series the likelihood is conditional. If any, a `Recurrent` says more."""
+        return 0
+
     # The resolution of the data.
 
     def measured(self, x: Tree) -> Tree:
@@ -425,3 +437,26 @@ class Family(Node, abc.ABC):
         for leaf in jax.tree.leaves(self.standardize(about, change)):
             total += jnp.sum(shares * jnp.square(leaf).reshape(len(leaf), -1).sum(1))
         return total
+
+
+class Recurrent(Family):
+    """A family with a `history`: each step of a series depends on the ones before it.
+
+    A row is a whole series, or a step that `with_history` has prepared. `sample` draws whole series, from (n,) or
+    (n, t) components, and is given series whose first steps it keeps.
+    """
+
+    @abc.abstractmethod
+    def holding_back(self, steps: int) -> "Recurrent":
+        """This family, conditional on so many first steps."""
+
+    @abc.abstractmethod
+    def with_history(self, x: Tree, position: Array, dtype: Any) -> Tree:
+        """The steps of (n, t, ...) series with what each depends on. `position` (n, t) counts from a series' start."""
+
+    @abc.abstractmethod
+    def dynamics(self, params: Tree) -> Dynamics: ...
+
+    @abc.abstractmethod
+    def next_past(self, x: Tree) -> Array:
+        """(n, p) the past, as `Dynamics` takes it, of the steps that follow these."""

@@ -91,6 +91,10 @@ class LeastSquares(Family, Informed):
     def kernel(self, params: Tree) -> Kernel:
         return self.residual_kernel(params)
 
+    def lines_width(self, p: int, r: int, k: int) -> int:
+        """`width` for p covariates and r responses."""
+        return k * (2 * (p + r + 1) + (r * r if self.missing and r > 1 else 0))
+
     def maximize(self, about: Tree, stats: Stats) -> Estimate:
         """Least squares of the anchor's whitened residuals on its whitened covariates."""
         kernel, free, eps = self.residual_kernel(about), self._free(about), epsilon(about.intercept)

@@ -40,8 +40,7 @@ class LinearRegression(Regression, LeastSquares):
         return x[1]
 
     def width(self, x: Pair, k: int) -> int:
-        p, r = _sizes(x)
-        return k * (2 * (p + r + 1) + (r * r if self.missing and r > 1 else 0))
+        return self.lines_width(*_sizes(x), k)
 
     def sample(self, params: LineParams, z: Array, key: Array, given: Any) -> Pair:
         covariates, mean = self.given_predictors(params, z, given)

@@ -1,0 +1,65 @@
+"""The forecast of an HMM whose emissions depend on the earlier steps."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem.models.distributions import MixtureDistribution, Normal, Shape
+from jaxem.numerics.dynamics import Dynamics
+from jaxem.numerics.linalg import diagonal
+from jaxem.numerics.pytree import Node, Tree
+from jaxem.protocols.distribution import Marginals
+from jaxem.protocols.family import Family
+
+
+class Outlook(Node):
+    """All that the future of n series depends on. For each of them, the arrays are as `Dynamics.project` takes them."""
+
+    dynamics: Dynamics
+    past: Array
+    states: Array
+    transitions: Array
+
+    def simulate(self, key: Array, shape: Shape) -> Array:
+        """(*shape, n, steps, d) paths."""
+        (n, steps), (first, later, noise) = self.transitions.shape[:2], jax.random.split(key, 3)
+
+        def move(z: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+            z = jax.random.categorical(step[0], jnp.log(step[1])[jnp.broadcast_to(jnp.arange(n), z.shape), z])
+            return z, z
+
+        last = jax.random.categorical(first, jnp.log(self.states), shape=(*shape, n))
+        z = lax.scan(move, last, (jax.random.split(later, steps), self.transitions.swapaxes(0, 1)))[1]
+        past = jnp.broadcast_to(self.past, (*shape, *self.past.shape)).reshape(last.size, -1)
+        return self.dynamics.simulate(past, z.reshape(steps, -1).T, noise).reshape(*shape, n, steps, -1)
+
+
+class SwitchingForecast(MixtureDistribution):
+    """The coming steps of series that follow switching dynamics.
+
+    Means and covariances are exact, and draws are exact paths, in which each step feeds the next. Densities and
+    quantiles are those of the mixtures of normals that `Dynamics.project` makes. Their means and covariances are what
+    each step is `given`, and the `components` are an `Outlook`.
+    """
+
+    @classmethod
+    def of(cls, family: Family, outlook: Outlook) -> Self:
+        weights, *normals = jax.vmap(outlook.dynamics.project)(outlook.past, outlook.states, outlook.transitions)
+        log_weights = jnp.where(weights > 0, jnp.log(jnp.where(weights > 0, weights, 1)), -jnp.inf)
+        return cls(family, outlook, log_weights, tuple(normals))
+
+    def _shown(self) -> dict[str, Tree]:
+        return {"batch_shape": self.batch_shape, "event_shape": self.event_shape}
+
+    def _marginals(self, given: Tree) -> Marginals:
+        return Marginals.normal(given[0], diagonal(given[1]), given[1])
+
+    def _log_prob(self, x: Array) -> Array:
+        means, covariances = self.given
+        each = Normal(means, covariances).log_prob(x[..., None, :])
+        return jax.nn.logsumexp(each + jnp.broadcast_to(jax.nn.log_softmax(self.log_weights), each.shape), -1)
+
+    def _sample(self, key: Array, shape: Shape) -> Tree:
+        return super()._sample(key, shape) if self._mapped else self.components.simulate(key, shape)
