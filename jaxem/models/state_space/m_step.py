@@ -1,0 +1,78 @@
+"""The M-step of a state-space model, and the metric in which algorithms measure its steps."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxem.models.state_space.equation import Constraint, Equation, solve_free
+from jaxem.models.state_space.params import StateSpaceParams
+from jaxem.models.state_space.passes import Sums
+from jaxem.numerics.linalg import diagonal, diagonal_matrix, matmul, matvec
+from jaxem.numerics.pytree import Node, epsilon
+
+# EM moves the initial mean by a share of the way to its maximum, and that share vanishes with the initial covariance.
+# Under `_STALLED` a Newton step takes its place, cut to `_DAMPING` since the offsets move at the same time.
+_STALLED, _DAMPING = 0.01, 0.8
+
+
+class Metric(Node):
+    """Fisher's information in the complete data, per time step.
+
+    Attributes:
+        moments: For each equation, the second moments of its regressors less `centre`.
+        initial_mean: The information that the M-step assumed for that value.
+    """
+
+    moments: tuple[Array, ...]
+    centre: Array
+    initial_mean: Array
+
+    @classmethod
+    def rough(cls, params: StateSpaceParams) -> "Metric":
+        """Before any E-step, the state is taken to vary as much as its noise."""
+        variances, inputs = jnp.exp(2 * params.dynamics.log_scale), params.sizes.inputs
+        moments = diagonal_matrix(jnp.pad(variances, (0, inputs + 1)).at[-1].set(1))
+        precision = jnp.where(variances > 0, 1 / jnp.where(variances > 0, variances, 1), 0)
+        centre = jnp.pad(params.initial_mean, (0, inputs))
+        return cls((moments[-1:, -1:], moments, moments), centre, diagonal_matrix(precision))
+
+    def squared_length(self, about: StateSpaceParams, change: StateSpaceParams, diagonals: list[bool]) -> Array:
+        length = jnp.sum(change.initial_mean * matvec(self.initial_mean, change.initial_mean))
+        change = change.replace(first=change.first.replace(weights=jnp.zeros_like(change.first.weights)))
+        parts = zip(about.equations, change.equations, self.moments, centres(self.centre), diagonals, strict=True)
+        return sum((Equation.squared_length(*part) for part in parts), length)
+
+
+def centres(centre: Array) -> tuple[Array, Array, Array]:
+    """For each equation. That of the first state has no regressors."""
+    return centre[:0], centre, centre
+
+
+def maximize(
+    old: StateSpaceParams, constraints: list[Constraint], sums: tuple[Array, ...], centre: Array
+) -> StateSpaceParams:
+    """The M-step of Shumway and Stoffer (1982), with the fixed entries held."""
+    first, dynamics, observation = map(Constraint.maximize, constraints, old.equations, sums, centres(centre))
+    return old.replace(first=first, dynamics=dynamics, observation=observation)
+
+
+def em_step(
+    old: StateSpaceParams, constraints: list[Constraint], sums: Sums, centre: Array
+) -> tuple[StateSpaceParams, Metric]:
+    """`maximize` with an initial mean that cannot stall, and the metric in which the step follows the gradient."""
+    new, steps, dim = maximize(old, constraints, sums.equations, centre), sums.equations[2][-1, -1], old.sizes.dim
+    count, factor, whitening = sums.equations[0][-1, -1], old.first.factor, old.first.whitening()
+    information, free = sums.information / _DAMPING, constraints[0].free_weights(old.first)[:, 0]
+    stalls = jnp.any(jnp.sum(factor * matmul(sums.information, factor), 0) < _STALLED * count)
+    step = solve_free(information, sums.score, free, 64 * epsilon(centre) * diagonal(information))
+    mean = jnp.where(stalls, old.first.weights + step[:, None], new.first.weights)
+    information = jnp.where(stalls, information, count * matmul(whitening.T, whitening))
+    sizes = dim, dim, old.sizes.columns
+    moments = tuple(part[size:, size:] / steps for part, size in zip(sums.equations, sizes, strict=True))
+    return new.replace(first=new.first.replace(weights=mean)), Metric(moments, centre, information / steps)
+
+
+def rounding_error(params: StateSpaceParams, sums: Sums, centre: Array, log_likelihood: Array) -> Array:
+    """That of the log-likelihood: from its sum, and from predictions that are far larger than their errors."""
+    observation, steps = params.observation, sums.equations[2][-1, -1]
+    blur = steps * jnp.sum(observation.rounding(sums.equations[2], centre) * jnp.exp(-2 * observation.log_scale))
+    return epsilon(centre) * (jnp.abs(log_likelihood) + 4 * steps * params.sizes.columns) + jnp.sqrt(blur) + blur
