@@ -51,6 +51,7 @@ from jaxem.models.custom import CustomModel
 from jaxem.models.gates import CustomGate, GroupGate, LinearGate
 from jaxem.models.hmm import HMM
 from jaxem.models.mixture import Mixture
+from jaxem.models.state_space import StateSpace
 from jaxem.numerics.pytree import Params
 from jaxem.protocols.algorithm import Algorithm, State
 from jaxem.protocols.distribution import Distribution, Marginals
@@ -133,6 +134,7 @@ __all__ = [
     "Sparse",
     "Squarem",
     "State",
+    "StateSpace",
     "Statistics",
     "Status",
     "Stochastic",

@@ -104,7 +104,7 @@ def call(
     summed by `Rows.sum`. If it `pads`, a plain call adds idle rows and components; `args` then have a row for each
     row, and so have the results for `Use.EACH`.
     """
-    if isinstance(model, ComponentModel) and (params is not None or local) and not isinstance(params, Params):
+    if getattr(model, "has_values", False) and (params is not None or local) and not isinstance(params, Params):
         raise ValueError(
             f"The order is (model, params, data), but the second is a {type(params).__name__}. "
             "Parameters are result.params, or what jaxem.init or model.params(**values) returns."

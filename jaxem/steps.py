@@ -108,9 +108,9 @@ def forecast(model: Model, params: Tree, data: Any, steps: int, *, given: Any = 
     return call(forecasts, model, params, data, given, use=Use.EACH, pads=model.sequential, slack=Slack.STEPS)
 
 
-def sample(model: ComponentModel, params: Tree, n: int, *, key: Array, given: Any = None) -> tuple[Tree, Array]:
+def sample(model: Model, params: Tree, n: int, *, key: Array, given: Any = None) -> tuple[Tree, Array]:
     """n draws `(x, z)`. `given` holds what the model conditions on, such as covariates or trials."""
-    given = require_components(model, "sample").read_given(given)
+    given = require_model(model, "sample").read_given(given)
     return _sample(model, params, positive_integer(n, "n"), as_key(key, "sample"), given)
 
 
@@ -120,7 +120,7 @@ def distribution(model: Model, params: Tree, *, given: Any = None) -> Distributi
     `given` is as for `sample`, and its rows make a batch axis. So do the leading axes of parameters from `jax.vmap`.
     """
     require_model(model, "distribution")
-    return _distribution(model, params, model.read_given(given) if isinstance(model, ComponentModel) else given)
+    return _distribution(model, params, model.read_given(given) if model.num_components else given)
 
 
 @compiled()
@@ -174,7 +174,7 @@ def require_components(model: Any, user: str) -> ComponentModel:
 
 def check_params(model: Model, params: Tree) -> None:
     """Raise `ValueError` unless these are the parameters of one fit of the model, where no data can tell."""
-    if not isinstance(model, ComponentModel):  # its parameters may be any pytree
+    if not model.has_values:  # its parameters may be any pytree
         return
     wrong = (
         f"These are not the parameters of one fit of this model, but a {type(params).__name__} that does not suit it. "
@@ -295,7 +295,7 @@ def _statistics(model: Model, params: Tree, rows: Rows, about: Tree) -> Statisti
 
 
 @compiled("n")
-def _sample(model: ComponentModel, params: Tree, n: int, key: Array, given: Tree) -> tuple[Tree, Array]:
+def _sample(model: Model, params: Tree, n: int, key: Array, given: Tree) -> tuple[Tree, Array]:
     check_params(model, params)
     return model.sample(model.constrain(params), n, key, given)
 

@@ -12,7 +12,7 @@ def default_algorithm(model: Model) -> Algorithm:
     if model.draws or not model.has_likelihood:
         return EM()  # an extrapolation would magnify the noise, or could not be checked
     # Where the M-step is a search, one search on the likelihood itself beats a search after each E-step.
-    return QuasiNewton() if model.iterative else Squarem()
+    return QuasiNewton() if model.iterative or model.is_slow else Squarem()
 
 
 def with_draws(model: Model, algorithm: Algorithm) -> Algorithm:

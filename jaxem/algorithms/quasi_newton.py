@@ -109,7 +109,7 @@ class QuasiNewton(Algorithm):
     def step(self, model: Model, state: State, rows: Any) -> State:
         start, unflatten = ravel_pytree(state.params)
         # A model without components measures relative changes over ε. Here a length of 1 must be a long step.
-        unit = 1 if model.num_components else epsilon(start)
+        unit = 1 if model.has_metric else epsilon(start)
         iterative = model.iterative
 
         def attempt(carry: tuple[_Memory, Update, Array, Array]) -> tuple[_Memory, Update, Array, Array]:

@@ -158,7 +158,7 @@ def conclude(model: Model, rows: Any, run: Run) -> Outcome:
     """The outcome of a run that has ended, still without its log-likelihood."""
     state = run.state
     unknown: Any = np.array(np.nan, state.energy.dtype)
-    params, empty = last_sound(run), state.shares * rows.effective_size < 1e-3
+    params, empty = last_sound(run), model.num_components > 0 and state.shares * rows.effective_size < 1e-3
     result = Result(
         params=params,
         log_likelihood=unknown,

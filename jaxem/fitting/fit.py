@@ -38,8 +38,6 @@ from jaxem.numerics.pytree import Tree
 from jaxem.protocols.algorithm import Algorithm
 from jaxem.protocols.model import Model
 
-_PLAIN_RESTARTS = 8  # where the search cannot serve: for a model without components, and for unrolled derivatives
-
 
 class _Options(NamedTuple):
     """What a fit is compiled for. `unrolled` is the most steps to differentiate, or None for implicit derivatives."""
@@ -294,7 +292,7 @@ def _differentiable(problem: Problem, start: Tree, plan: Plan, options: _Options
         return with_implicit_derivative(model, rows, start, plan.algorithm, result, closures)
     if start is not None:
         return precision.marked(model, unroll(model, rows, start, key, plan, unrolled))
-    found = None if restarts == 1 else best(restarts or _PLAIN_RESTARTS)[0]
+    found = None if restarts == 1 else best(restarts or model.num_starts)[0]
     return precision.marked(model, unroll_start(problem, plan, unrolled, method, found))
 
 
@@ -309,7 +307,7 @@ def solve(problem: Problem, start: Tree, plan: Plan, method: str | None, restart
     elif restarts is None and model.num_components:
         outcome = search(problem, plan, method)
     else:
-        outcome = restart(problem, plan, method, restarts or _PLAIN_RESTARTS)
+        outcome = restart(problem, plan, method, restarts or model.num_starts)
     if plan.progress:
         show_end(outcome.energy, problem.rows)
     return outcome.result

@@ -36,6 +36,8 @@ def measure(rule: Rule, model: Model, rows: Any, old: State, new: State) -> Arra
         return jnp.abs(old.energy - new.energy)
     if rule == "params":
         return jnp.sqrt(model.ruler(old.params, rows)(subtract(new.params, old.params), new.shares))
+    if not model.num_components:
+        raise ValueError(f'stop="weights" needs a model with components, not a {type(model).__name__}.')
     before, after = (-jnp.sum(s.shares * jnp.log(jnp.maximum(s.shares, 1e-30))) for s in (old, new))
     return jnp.where(jnp.isfinite(old.energy), jnp.abs(after - before), jnp.inf)
 

@@ -46,7 +46,8 @@ class State(Node):
         dtype, k = rows.total.dtype, model.num_components
         params = model.constrain(cast(params, dtype))
         unknown, zero = jnp.full((), jnp.inf, dtype), jnp.zeros((), dtype)
-        return cls(params, unknown, zero, unknown, unknown, zero, jnp.ones(k, dtype), jnp.zeros(k, jnp.int32), memory)
+        shares = model.first_shares(params, dtype)
+        return cls(params, unknown, zero, unknown, unknown, zero, shares, jnp.zeros(k, jnp.int32), memory)
 
     def after(self, update: Update, gain: Array | None = None, passes: Any = 1) -> "State":
         """The state after a step that ended in `update`.

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from jax import Array
 
-from jaxem.data.arrays import Data, as_arrays
+from jaxem.data.arrays import Data
 from jaxem.data.rows import Rows
 from jaxem.numerics.metric import Preconditioner
 from jaxem.numerics.pytree import Node, Tree, static
@@ -47,6 +47,7 @@ class ComponentModel(Model, abc.ABC):
     capacities: ClassVar[tuple[int, ...]] = ()
     """The values that a plain call may pad k to."""
 
+    has_values = True
     sequential = True  # unless each row has a single component: see `RowwiseModel`
 
     @property
@@ -151,10 +152,6 @@ class ComponentModel(Model, abc.ABC):
     @abc.abstractmethod
     def sample(self, params: Tree, n: int, key: Array, given: Tree) -> tuple[Tree, Array]:
         """n draws of `(x, z)`."""
-
-    def read_given(self, given: Any) -> Tree:
-        """What the user passed to `sample`, as arrays. Runs outside `jit`."""
-        return as_arrays(given, "given")
 
     def given(self, data: Data) -> Tree:
         """What `sample` must be given to draw the rows that `observe` returned anew."""

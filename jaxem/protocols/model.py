@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxem.data.arrays import Data, as_array_data, num_rows
+from jaxem.data.arrays import Data, as_array_data, as_arrays, num_rows
 from jaxem.data.padding import Padded, Slack
 from jaxem.data.rows import Rows, as_rows, bad_weights
 from jaxem.data.tiling import Use
@@ -59,7 +59,8 @@ class Update(Node):
         params: After the M-step.
         energy: F after the E-step.
         rounding_error: The size of its rounding error.
-        shares: (k,) each component's share of the weight.
+        shares: (k,) each component's share of the weight. A model without components puts here whatever its
+            `squared_length` needs from the E-step.
         floored: (k,) the number of directions in which each component rests on a floor.
         rough: The anchor was too far off for the M-step to be fully accurate.
     """
@@ -67,7 +68,7 @@ class Update(Node):
     params: Tree
     energy: Array
     rounding_error: Array
-    shares: Array
+    shares: Any
     floored: Array
     rough: Array
 
@@ -110,6 +111,9 @@ class Model(Node):
     anchored: ClassVar[bool] = True
     """Whether statistics are centred on the parameters `about`, so that `maximize` must be given the same ones."""
 
+    has_values: ClassVar[bool] = False
+    """Whether the parameters are `Params` with named values, from which `params` makes them again."""
+
     @property
     def exact(self) -> bool:
         """Whether `maximize` alone is an M-step that never raises F. If not, `update` rereads the data."""
@@ -118,6 +122,26 @@ class Model(Node):
     @property
     def iterative(self) -> bool:
         """Whether some part has no closed form, so that `maximize` only proposes its step and `update` checks it."""
+        return False
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether EM is slow along many directions at once, so that `QuasiNewton` is the default algorithm."""
+        return False
+
+    @property
+    def has_metric(self) -> bool:
+        """Whether `squared_length` is Fisher's metric for one observation, in which a length of 1 is a long step."""
+        return self.num_components > 0
+
+    @property
+    def num_starts(self) -> int:
+        """How many runs a fit makes where the search cannot serve, as for a model without components."""
+        return 8
+
+    @property
+    def can_widen(self) -> bool:
+        """Whether the model can be given idle components, so that several sizes share one compiled fit."""
         return False
 
     @property
@@ -216,6 +240,24 @@ class Model(Node):
         """A `Distribution` of each of the observations after each sequence's end, with batch shape (n, steps)."""
         raise ValueError(f"forecast needs a model of sequences, such as jaxem.HMM, not a {type(self).__name__}.")
 
+    def impute(self, params: Tree, rows: Rows) -> Tree:
+        """For a model without components: the observations, with each missing cell at its posterior mean."""
+        raise ValueError(f"impute needs a model with components or a StateSpace, not a {type(self).__name__}.")
+
+    # Drawing.
+
+    def sample(self, params: Tree, n: int, key: Array, given: Tree) -> tuple[Tree, Array]:
+        """n draws of `(x, z)`."""
+        raise ValueError(f"Drawing needs a model with components or a StateSpace, not a {type(self).__name__}.")
+
+    def read_given(self, given: Any) -> Tree:
+        """What the user passed to `sample`, as arrays. Runs outside `jit`."""
+        return as_arrays(given, "given")
+
+    def given(self, data: Data) -> Tree:
+        """What `sample` must be given to draw the rows that `observe` returned anew."""
+        return None
+
     # Data.
 
     def read(self, data: Any) -> Data:
@@ -286,6 +328,14 @@ class Model(Node):
         """Starting parameters. Those of a model with components are rough: `fit` starts it from partitions."""
         raise ValueError(f"{type(self).__name__} cannot make its own start. Pass parameters as init=.")
 
+    def numbered_start(self, rows: Any, key: Array, number: Array) -> Tree:
+        """The start of a fit's run of this number, from 0. By default the runs differ only in their keys."""
+        return self.start(rows, jax.random.fold_in(key, number))
+
+    def params(self, **values: Any) -> Tree:
+        """Parameters from their natural values, if the model `has_values`."""
+        raise ValueError(f"The parameters of a {type(self).__name__} have no named values. Build the pytree itself.")
+
     def check(self, params: Tree, rows: Any) -> None:
         """Raise `ValueError` if the parameters are not of this model, or not for data of this shape."""
 
@@ -306,6 +356,10 @@ class Model(Node):
         return jnp.asarray(sum(jnp.size(leaf) for leaf in jax.tree.leaves(params)))
 
     # The geometry of the parameters.
+
+    def first_shares(self, params: Tree, dtype: Any) -> Any:
+        """What stands in for `Update.shares` before any E-step."""
+        return jnp.ones(self.num_components, dtype)
 
     def squared_length(self, about: Tree, change: Tree, shares: Array) -> Array:
         """About twice the KL divergence between the joint distributions, for a small change of the leaves."""

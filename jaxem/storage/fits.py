@@ -11,7 +11,6 @@ import numpy as np
 from jaxem.data.names import names_in, with_names
 from jaxem.numerics.control import compiled, is_concrete
 from jaxem.numerics.pytree import Tree, subtract
-from jaxem.protocols.components import ComponentModel
 from jaxem.protocols.model import Model
 from jaxem.storage import archive
 from jaxem.storage.archive import Arrays
@@ -107,16 +106,16 @@ def _check_model(stored: Description, given: Model | None) -> None:
 
 
 def _stored_values(model: Model, params: Tree) -> Tree:
-    return _natural_values(model, params) if isinstance(model, ComponentModel) else params
+    return _natural_values(model, params) if model.has_values else params
 
 
 @compiled()
-def _natural_values(model: ComponentModel, params: Tree) -> Tree:
+def _natural_values(model: Model, params: Tree) -> Tree:
     return model.values(model.constrain(params), stored=True)
 
 
 def _params(model: Model, values: Tree) -> Tree:
-    if not isinstance(model, ComponentModel):
+    if not model.has_values:
         return jax.tree.map(jnp.asarray, values)
     with jax.default_matmul_precision("highest"):
         return model.params(**values)
@@ -155,4 +154,4 @@ def _rounded(model: Model, params: Tree) -> Tree:
 
 @compiled()
 def _squared_distance(model: Model, params: Tree, other: Tree) -> jax.Array:
-    return model.squared_length(params, subtract(other, params), jnp.ones(model.num_components))
+    return model.squared_length(params, subtract(other, params), model.first_shares(params, float))

@@ -42,7 +42,7 @@ def guided_start(problem: Problem, method: str | None, number: Array) -> Tree:
     """The start of this number, made by steps that reverse mode can follow."""
     model, key = problem.model, jax.random.fold_in(problem.key, number)
     if not model.num_components:
-        return model.start(problem.rows, key)
+        return model.numbered_start(problem.rows, problem.key, number)
     sample = problem.sample()
     start = problem.start(sample, number, fresh_move(problem, sample, method, number))
     assert start.guide is not None

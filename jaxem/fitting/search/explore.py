@@ -218,4 +218,4 @@ def first_start(problem: Problem, method: str | None) -> Tree:
 
 @compiled()
 def _own_start(model: Model, rows: Any, key: Any, number: Any) -> Tree:
-    return model.start(rows, jax.random.fold_in(key, number))
+    return model.numbered_start(rows, key, number)

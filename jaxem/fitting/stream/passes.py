@@ -42,6 +42,13 @@ class Streamed(Model):
     def rowwise(self) -> bool:
         return self.model.rowwise
 
+    @property
+    def has_metric(self) -> bool:
+        return self.model.has_metric
+
+    def first_shares(self, params: Tree, dtype: Any) -> Any:
+        return self.model.first_shares(params, dtype)
+
     def constrain(self, params: Tree) -> Tree:
         return self._run("constrain", params)
 

@@ -115,7 +115,7 @@ class StateSpace(Model):
         return True
 
     @property
-    def restarts(self) -> int:
+    def num_starts(self) -> int:
         return 3
 
     def _constraints(self, params: StateSpaceParams) -> list[Constraint]:
@@ -373,8 +373,8 @@ class StateSpace(Model):
 
 @compiled("sizes")
 def _from_values(model: StateSpace, values: Values, sizes: Sizes) -> StateSpaceParams:
-    values = {name: 0 * values["transition"].ravel()[0] for name in NAMES} | values
-    parts = (joined(part, values, sizes, float_type(values)) for part in WEIGHTS)
+    dtype = float_type(values)
+    parts = (joined(part, dict.fromkeys(NAMES, jnp.zeros((), dtype)) | values, sizes, dtype) for part in WEIGHTS)
     return model.constrain(StateSpaceParams(*(Equation.of(*part) for part in parts)))
 
 
