@@ -52,6 +52,7 @@ from jaxem.models.custom import CustomModel
 from jaxem.models.gates import CustomGate, GroupGate, LinearGate
 from jaxem.models.hmm import HMM
 from jaxem.models.mixture import Mixture
+from jaxem.models.state_space import StateSpace
 from jaxem.numerics.pytree import Params
 from jaxem.protocols.algorithm import Algorithm, State
 from jaxem.protocols.distribution import Distribution, Marginals
@@ -135,6 +136,7 @@ __all__ = [
     "Sparse",
     "Squarem",
     "State",
+    "StateSpace",
     "Statistics",
     "Status",
     "Stochastic",
