@@ -1,4 +1,4 @@
-"""The forecast of an HMM whose emissions depend on the earlier steps."""
+"""Emissions that depend on the earlier steps, and their forecast."""
 
 from typing import Self
 
@@ -6,12 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem.data.arrays import Data
 from jaxem.models.distributions import MixtureDistribution, Normal, Shape
 from jaxem.numerics.dynamics import Dynamics
 from jaxem.numerics.linalg import diagonal
-from jaxem.numerics.pytree import Node, Tree
+from jaxem.numerics.pytree import Node, Tree, nodes_where
 from jaxem.protocols.distribution import Marginals
-from jaxem.protocols.family import Family
+from jaxem.protocols.family import Family, Recurrent
+
+
+def refuse_nested(family: Family) -> None:
+    """Raise `ValueError` for such emissions within another family, which would not hand them the earlier steps."""
+    if not family.history and nodes_where(lambda node: isinstance(node, Recurrent), family):
+        raise ValueError("In an HMM, an Autoregression must be the family itself, and not a part of another.")
 
 
 class Outlook(Node):
@@ -45,7 +52,11 @@ class SwitchingForecast(MixtureDistribution):
     """
 
     @classmethod
-    def of(cls, family: Family, outlook: Outlook) -> Self:
+    def of(cls, family: Recurrent, params: Tree, data: Data, log_states: Array, log_transitions: Array) -> Self:
+        """From the sequences' (n, k) last states, and (n or 1, steps, k, k) moves into the coming steps."""
+        last = jax.tree.map(lambda leaf: leaf[jnp.arange(len(leaf)), data.lengths - 1], data.x)
+        transitions = jnp.broadcast_to(jnp.exp(log_transitions), (len(log_states), *log_transitions.shape[1:]))
+        outlook = Outlook(family.dynamics(params), family.next_past(last), jnp.exp(log_states), transitions)
         weights, *normals = jax.vmap(outlook.dynamics.project)(outlook.past, outlook.states, outlook.transitions)
         log_weights = jnp.where(weights > 0, jnp.log(jnp.where(weights > 0, weights, 1)), -jnp.inf)
         return cls(family, outlook, log_weights, tuple(normals))
