@@ -1,5 +1,6 @@
 """One iteration of Gaussian mixture EM, through each interface, beside the peers."""
 
+import functools
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxem
+from benchmarks import compiled_peers
 from benchmarks.peers import PEERS, gmmx_model, gmmx_step, problem, with_jaxem
 from benchmarks.timing import geometric_mean, per_iteration, table, warm
 
@@ -23,6 +25,7 @@ GRID = [
     (100_000, 32, 4, "diag"),
     (50_000, 64, 256, "diag"),
 ]
+COLUMNS = [*PEERS, *compiled_peers.ITERATIONS]
 FIRST_FIT = """
 import time, jax, jaxem, numpy as np
 rng = np.random.default_rng(0)
@@ -54,6 +57,14 @@ def peer_times(x, start):
     return scaled | {name: per_iteration(peers[name](x, start), repeats=4) for name in close}
 
 
+@functools.cache
+def compiled_times(n, d, k, structure):
+    """The same for mlpack and mclust, if they are installed. They are scaled from a few rows."""
+    x, start = problem(min(n, max(5000, 2**18 // (d * k))), d, k, structure)
+    times = {name: peer(x, start) for name, peer in compiled_peers.ITERATIONS.items()}
+    return {name: time * n / len(x) for name, time in times.items() if time is not None}
+
+
 def by_hand(x, start, wrap):
     (model, first), x = start.for_jaxem(), jnp.asarray(x)
 
@@ -74,11 +85,11 @@ def iterations(dtype, grid):
     rate = product_rate(dtype)
     for shape in grid:
         x, start = problem(*shape, dtype)
-        ours, theirs = per_iteration(with_jaxem(x, start), repeats=4), peer_times(x, start)
+        ours, theirs = per_iteration(with_jaxem(x, start), repeats=4), peer_times(x, start) | compiled_times(*shape)
         best = min(theirs.values())
         loops = [by_hand(x, start, wrap) for wrap in (lambda step: step, jax.jit)]
         hand = [best / per_iteration(loop) if dtype == np.float32 else None for loop in loops]
-        peers = [1e3 * theirs[name] if name in theirs else None for name in PEERS]
+        peers = [1e3 * theirs[name] if name in theirs else None for name in COLUMNS]
         share = f"{operations(*shape) / ours / rate:.0%}"
         yield ["{:,} × {}, {} {}".format(*shape), 1e3 * ours, *peers, best / ours, *hand, share]
 
@@ -93,6 +104,12 @@ def many_datasets(count, n, d, k, steps=30):
     return [f"{count:,} of {n:,} × {d}, {k} full", 1e3 * a, 1e3 * b, b / a]
 
 
+def far_apart(n, d, k, structure):
+    """Clusters hundreds of standard deviations apart need the careful kernel."""
+    near, far = (per_iteration(with_jaxem(*problem(n, d, k, structure, spread=spread))) for spread in (2, 200))
+    return [f"{n:,} × {d}, {k} {structure}", 1e3 * near, 1e3 * far, far / near]
+
+
 def working_memory(n, d, k):
     model, params = problem(10, d, k, "diag")[1].for_jaxem()
     fit = jax.jit(lambda x: jaxem.fit(model, x, init=params)).lower(jax.ShapeDtypeStruct((n, d), "float32"))
@@ -101,11 +118,13 @@ def working_memory(n, d, k):
 
 def main():
     for dtype, grid in ((np.float32, GRID), (np.float64, GRID[0:9:2])):
-        header = ["n × d, k", "jaxem", *PEERS, "ratio", "by hand", "by hand, jit", "share of product rate"]
+        header = ["n × d, k", "jaxem", *COLUMNS, "ratio", "by hand", "by hand, jit", "share of product rate"]
         with jax.enable_x64(dtype == np.float64):
             rows = table(f"One iteration in {np.dtype(dtype)}, ms", header, iterations(dtype, grid))
         ratios = [row[-4] for row in rows]
         print(f"\nRatio to the fastest peer: geometric mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}.")
+    shapes = [(61_000, 6, 5, "full"), (100_000, 8, 16, "diag")]
+    table("One iteration, ms", ["n × d, k", "near", "far apart", "ratio"], (far_apart(*shape) for shape in shapes))
     shapes = [(1000, 200, 2, 3), (300, 1000, 4, 4), (200, 2000, 2, 8)]
     header = ["datasets", "jaxem", "gmmx", "ratio"]
     table("30 iterations under vmap, ms", header, (many_datasets(*shape) for shape in shapes))

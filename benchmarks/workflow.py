@@ -1,4 +1,4 @@
-"""Model selection and the bootstrap, beside loops over scikit-learn."""
+"""Model selection and the bootstrap, beside mclust and loops over scikit-learn and mlpack."""
 
 import warnings
 from pathlib import Path
@@ -10,6 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 
 import jaxem
+from benchmarks.compiled_peers import mclust_select, mlpack_select
 from benchmarks.peers import problem
 from benchmarks.timing import seconds, table, warm
 from jaxem.families.gaussian.structures import CODES
@@ -29,13 +30,28 @@ def structures():
     x, models = load_iris().data, [jaxem.Mixture(jaxem.Gaussian(code), k) for code in CODES for k in range(1, 10)]
     cold, chosen = timed_select(models, x)
     again = seconds(lambda: jaxem.select(models, x, key=KEY))
+    bic = chosen.table[chosen.index]["bic"]
+    yield "jaxem", chosen.model.family.covariance, chosen.model.k, f"{bic:.2f}", cold, again
+    taken, k, code, bic = mclust_select(x, CODES, 9)
+    yield "mclust", code, k, bic and f"{bic:.2f}", taken, taken
+
+
+def moderate(n=10_000, d=10, clusters=8, most=12):
+    """Few enough rows for the compiled peers."""
+    x = problem(n, d, clusters, "full", spread=0.8)[0]
+    models = [jaxem.Mixture(jaxem.Gaussian(), k) for k in range(1, most + 1)]
+    cold, chosen = timed_select(models, x)
     yield (
-        f"{chosen.model.family.covariance}, k = {chosen.model.k}",
+        "jaxem",
+        chosen.model.k,
         chosen.table[chosen.index]["bic"],
         cold,
-        "≤ 45",
-        again,
+        seconds(lambda: jaxem.select(models, x, key=KEY)),
     )
+    taken, k, bic = mlpack_select(x, most)
+    yield "mlpack", k, bic, taken, taken
+    taken, k, _, bic = mclust_select(x, ["VVV"], most)
+    yield "mclust", k, bic, taken, taken
 
 
 def large(n=100_000, d=10, clusters=8, most=20):
@@ -77,7 +93,9 @@ def bootstrap(n=1000, part=200):
 
 def main():
     warnings.simplefilter("ignore", ConvergenceWarning)
-    table("select: 14 structures × k = 1..9 on iris", ["choice", "BIC", "cold, s", "target", "warm, s"], structures())
+    header = ["k", "BIC", "cold, s", "warm, s"]
+    table("select: 14 structures × k = 1..9 on iris (target: 45 s, cold)", ["", "choice", *header], structures())
+    table("select: k = 1..12, full, 10,000 × 10, 8 overlapping clusters", ["", *header], moderate())
     header = [
         "8 clusters",
         "scikit-learn's k",

@@ -17,6 +17,7 @@ from jaxem.analysis.curvature import Curvature, curvature_of, curvature_of_whole
 from jaxem.analysis.frequencies import are_frequencies, require_frequencies
 from jaxem.entry import call
 from jaxem.numerics.checks import one_of
+from jaxem.numerics.control import any_lane
 from jaxem.numerics.pytree import Tree, epsilon
 from jaxem.protocols.family import Values
 from jaxem.protocols.model import Model
@@ -25,6 +26,7 @@ from jaxem.steps import require_model, require_rows
 METHODS = ("observed", "sandwich")
 
 _STEEP = 4  # a squared slope, in units of the curvature: two standard errors from the maximum
+_FEW = 128  # coordinates, whose eigenvectors take next to no time
 _QUIET = 0.01  # a scatter of the scores, over the information, that no real parameter has
 
 
@@ -112,7 +114,7 @@ def _delta_method(curvature: Curvature, on_floor: Any, count: Array, sandwich: b
     unit = lax.rsqrt(jnp.where(own > 1e-30, own, eps))
     scale = jnp.where(coupled, unit, 0)
     information, scatter = (scale[None] * m * scale[:, None] for m in (curvature.information, curvature.scatter))
-    bends, axes = jnp.linalg.eigh(information + jnp.diag(~coupled).astype(scale.dtype))
+    bends, axes = _eigenvectors(information, coupled)
     scatter = axes.T @ scatter @ axes
     ridge = enough & (bends < 0.05) & (jnp.diagonal(scatter) < 0.02 * curvature.power * bends)
     flat = ridge | (bends < 8 * eps * size**0.5)
@@ -131,6 +133,22 @@ def _delta_method(curvature: Curvature, on_floor: Any, count: Array, sandwich: b
         return jnp.where(undetermined, jnp.nan, largest * jnp.sqrt(jnp.maximum(variance, 0) + curvature.power * alone))
 
     return error
+
+
+def _eigenvectors(matrix: Array, used: Array) -> tuple[Array, Array]:
+    """`eigh` of a matrix whose rows and columns are 0 where they are not `used`, with 1 put on its diagonal there."""
+    matrix, size = matrix + jnp.diag(~used).astype(matrix.dtype), len(matrix)
+    if size <= _FEW:
+        return jnp.linalg.eigh(matrix)
+    # Nearly half of the coordinates of full covariances move nothing, and leaving them out is four times as quick.
+    most, order = 5 * size // 8, jnp.argsort(~used)
+
+    def of_used() -> tuple[Array, Array]:
+        values, vectors = jnp.linalg.eigh(matrix[order[:most]][:, order[:most]])
+        vectors = jnp.eye(size, dtype=matrix.dtype).at[:most, :most].set(vectors)
+        return jnp.pad(values, (0, size - most), constant_values=1), vectors[jnp.argsort(order)]
+
+    return lax.cond(any_lane(used.sum() > most), lambda: tuple(jnp.linalg.eigh(matrix)), of_used)
 
 
 def _observed(model: Model, params: Tree, rows: Any) -> Values:

@@ -14,6 +14,8 @@ class Device(NamedTuple):
         tile: The numbers in a tile. On a CPU that is enough for XLA to split it among cores.
         narrow: Under this width a tile is kept in one core's cache, and several tiles may run on the cores at once.
         narrow_tile: The numbers in such a tile.
+        too_large: A tile on which a careful kernel would make a larger array than this is worked on in pieces.
+        piece: The size of that array for each piece.
         batch_of_tiles: A pass visits as many tiles at once, under `vmap`, as keep its largest array under this size.
         batch_of_fits: The numbers that the lanes of a mapped fit hold at once.
         fewest_fits: A smaller batch is slower than one fit at a time.
@@ -27,6 +29,8 @@ class Device(NamedTuple):
     tile: int
     narrow: int
     narrow_tile: int
+    too_large: int
+    piece: int
     batch_of_tiles: int
     batch_of_fits: int
     fewest_fits: int
@@ -42,6 +46,8 @@ CPU = Device(
     tile=2**21,
     narrow=160,
     narrow_tile=2**16,
+    too_large=2**21,
+    piece=2**18,
     batch_of_tiles=0,
     batch_of_fits=2**21,
     fewest_fits=8,
@@ -58,6 +64,8 @@ ACCELERATOR = Device(
     tile=2**21,
     narrow=0,
     narrow_tile=0,
+    too_large=2**26,
+    piece=2**26,
     batch_of_tiles=2**26,
     batch_of_fits=2**26,
     fewest_fits=1,

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxem.data.arrays import Data, num_rows
 from jaxem.data.devices import device
-from jaxem.data.tiling import PARALLEL_TILES, Tile, Use, chop, cut, rows_last, tile_count
+from jaxem.data.tiling import PARALLEL_TILES, Tile, Use, chop, cut, in_pieces, rows_last, tile_count
 from jaxem.numerics.checks import Faults
 from jaxem.numerics.control import across, largest_array
 from jaxem.numerics.pytree import Node, Tree, float_type, static, zeros_like
@@ -39,6 +39,7 @@ class Rows(Node):
         transposed: The tiles are stored rows last, which takes a copy of the data and pays from the second pass.
             Otherwise each is transposed when it is visited, as q always is.
         parallel: `sum` visits many tiles side by side. That compiles slowly, and its derivative is slow.
+        divisible: A pass may work on a tile `in_pieces`.
         filled: If the rows were padded to `size`, their true number. Passes skip the tiles beyond it.
         floor: The least variance of each column that the family has `measured`.
     """
@@ -54,6 +55,7 @@ class Rows(Node):
     careful: bool = static(default=False)
     transposed: bool = static(default=True)
     parallel: bool = static(default=False)
+    divisible: bool = static(default=False)
     filled: Any = None
     floor: Tree = None
 
@@ -66,9 +68,15 @@ class Rows(Node):
         """How many observations the rows stand for, even if their weights were scaled down."""
         return jnp.maximum(self.total, self.count)
 
+    def for_kernel(self, fast: bool) -> "Rows":
+        """These rows as a pass with a fast kernel, or with a careful one, should visit them."""
+        return self if fast else self.replace(parallel=False, divisible=True)
+
     def sum(self, function: Callable[[Tile], T]) -> T:
         """The sum of `function` over all tiles and shards. Its rounding error does not grow with their number."""
         count = len(self.tiles.index)
+        if self.divisible:
+            function = functools.partial(in_pieces, function, join=lambda parts: parts.sum(0, parts.dtype))
         if count == 1:
             return across(lax.psum, function(self.first), self.axis_name)
         visit = jax.jit(lambda stored: function(self._ready(stored)))
@@ -115,6 +123,8 @@ class Rows(Node):
 
     def map(self, function: Callable[[Tile], T]) -> T:
         """`function`, which returns leaves (..., t), over all rows: leaves (n, ...). Padding may give zeros."""
+        if self.divisible:
+            function = functools.partial(in_pieces, function, join=lambda parts: jnp.concatenate(parts, -1))
 
         @jax.jit
         def rows_first(stored: Tile) -> T:

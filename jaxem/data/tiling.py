@@ -2,19 +2,24 @@
 
 import enum
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxem.data.arrays import Data, num_rows
 from jaxem.data.devices import device
+from jaxem.numerics.control import largest_array
 from jaxem.numerics.pytree import Node, Tree
+
+T = TypeVar("T")
 
 PARALLEL_TILES = 16  # XLA gives work to a second core only when more than eight operations are ready at once
 # A product adds a tile's rows one by one, and small terms get lost. That shows only against the precision of vast data.
 _SHORT, _VAST = 256, 2**23  # rows in a tile, and in the data
+_SHORTEST_PIECE = 48  # rows; fewer would not fill the vector units
 _TRANSPOSED_IN_CACHE = 2**13  # cells; transposing a larger tile takes three times as long for each
 
 
@@ -126,6 +131,30 @@ def _transpose(leaf: Array, filler: Any, count: int, size: int) -> Array:
 
     gathered.defjvp(lambda primals, tangents: jax.jvp(at_once, primals, tangents))
     return gathered(leaf, filler)
+
+
+def in_pieces(function: Callable[[Tile], T], tile: Tile, join: Callable[[Array], Array]) -> T:
+    """`function` of the tile; or if that needs too large an array, of its pieces in turn, with their results joined.
+
+    Tiles are sized for a family's fast kernel. Its careful one may hold k · d numbers a row, where that holds k + d.
+    """
+    function, size = jax.jit(function), len(tile.weights)  # so that it is traced once
+    largest, count = largest_array(function, tile, size), 1
+    while largest > max(device().too_large, count * device().piece):
+        if size % (2 * count) or size // (2 * count) < _SHORTEST_PIECE:
+            break
+        count *= 2
+    if count == 1:
+        return function(tile)
+
+    def visit(number: Array) -> T:
+        def part(leaf: Array) -> Array:
+            return lax.dynamic_slice_in_dim(leaf, number * (size // count), size // count, leaf.ndim - 1)
+
+        piece, guide = jax.tree.map(part, tile.replace(index=None, guide=None)), tile.guide
+        return function(piece.replace(index=tile.index * count + number, guide=guide and guide.map_rows(part)))
+
+    return jax.tree.map(join, lax.map(jax.checkpoint(visit, prevent_cse=False), jnp.arange(count, dtype=jnp.int32)))
 
 
 def few_maxima(cells: Array) -> Array:

@@ -206,7 +206,7 @@ class Mixture(Components, RowwiseModel):
                 mixing = self.mixing_sums(params if about is None else about, tile, q)
                 return log_likelihood, mixing, anchor.sums(views[-1], q[: self.k])
 
-            log_likelihood, mixing, sums = rows.replace(parallel=rows.parallel and fast).sum(visit)
+            log_likelihood, mixing, sums = rows.for_kernel(fast).sum(visit)
             stats = anchor.statistics(sums)
             rounding_error = jnp.sum(stats["count"] * kernels[0].rounding_error())
             rounding_error += epsilon(rows.dtype) * (jnp.abs(log_likelihood) + rows.total)
@@ -243,7 +243,7 @@ class Mixture(Components, RowwiseModel):
                         jax.tree.unflatten(jax.tree.structure((params, kernel)), join(floats, others)), tile, fast
                     )
 
-                return rows.sum(lambda tile: visit(varying_like(floats, tile.weights), tile))
+                return rows.for_kernel(fast).sum(lambda tile: visit(varying_like(floats, tile.weights), tile))
 
             both = total(unguarded(kernels[0]))
             if any(map(is_guarded, jax.tree.leaves(kernels[0], is_leaf=is_guarded))):
@@ -306,7 +306,7 @@ class Mixture(Components, RowwiseModel):
                 logits = joint(tile, kernels[0].view(x))
                 return function(logits if base is None else logits + base, tile)
 
-            return over(rows, visit)
+            return over(rows.for_kernel(fast), visit)
 
         return self.with_kernels([params], rows, run, precise)
 
@@ -332,7 +332,7 @@ class Mixture(Components, RowwiseModel):
                     prior=jnp.zeros((), rows.dtype),
                 )
 
-            return rows.sum(visit)
+            return rows.for_kernel(fast).sum(visit)
 
         sums = self.with_kernels([params], rows, fold, precise=True)
         return jax.tree.map(lambda term: term / rows.total, sums.replace(prior=-self.log_prior(params)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -116,14 +117,18 @@ def is_mapped(leaf: Array) -> bool:
     return any(calls)
 
 
-def largest_array(function: Callable[..., Any], *args: Any) -> int:
-    """The size of the largest array that the function makes, before XLA fuses any away."""
+def largest_array(function: Callable[..., Any], argument: Tree, length: int | None = None) -> int:
+    """The size of the largest array that the function makes, before XLA fuses any away.
+
+    With a `length`, only arrays that have an axis of that length count.
+    """
 
     def largest(jaxpr: Any) -> int:
-        own = (getattr(variable.aval, "size", 0) for equation in jaxpr.eqns for variable in equation.outvars)
+        shapes = (getattr(variable.aval, "shape", ()) for equation in jaxpr.eqns for variable in equation.outvars)
+        own = (math.prod(shape) for shape in shapes if length is None or length in shape)
         return max([1, *own, *map(largest, subjaxprs(jaxpr))])
 
-    return largest(jax.make_jaxpr(function)(*args).jaxpr)
+    return largest(jax.make_jaxpr(function)(argument).jaxpr)
 
 
 @jax.custom_batching.custom_vmap

@@ -1,8 +1,10 @@
 """What only the search asks of a model with components. It sees few rows, so it may hold (k, u) arrays."""
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -38,6 +40,10 @@ class Guide(Node):
     held: Array
     closed: Array
     weights: Array | None = None
+
+    def map_rows(self, function: Callable[[Array], Array]) -> "Guide":
+        """With the function applied to each array that has an entry for each observation."""
+        return jax.tree.map(function, self.replace(closed=None)).replace(closed=self.closed)
 
     def bars(self) -> Array:
         """(k, u) which components each observation is kept from."""

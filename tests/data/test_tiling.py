@@ -84,3 +84,21 @@ def test_a_weighted_fit_holds_one_copy_of_the_data():
 def test_vast_sums_keep_their_digits():
     piece = rows(2**17)
     assert_allclose(one_step(np.tile(piece, (64, 1))).params.components.variance, exact_step(piece)[2], rtol=1e-5)
+
+
+def test_the_careful_kernel_works_on_long_tiles_in_pieces():
+    """Far-apart clusters need k · d numbers a row, and tiles are sized for about k + d."""
+    rng, k, d = np.random.default_rng(0), 64, 32
+    means, z = 1000 * rng.normal(size=(k, d)), np.arange(6400) % k
+    x, model = np.float32(means[z] + rng.normal(size=(6400, d))), jaxem.Mixture(jaxem.Gaussian("diag"), k)
+    start = model.params(weights=np.ones(k), components={"mean": means, "covariance": np.eye(d)})
+
+    def step(x):
+        rows = jaxem.prepare(model, x)
+        return model.predict(start, rows), model.update(start, rows).params.components.variance
+
+    step = jax.jit(step).lower(x).compile()
+    labels, variance = step(x)
+    assert_array_equal(labels, z)
+    assert_allclose(variance, x.astype(float).reshape(-1, k, d).var(0), rtol=1e-4)
+    assert step.memory_analysis().temp_size_in_bytes < 4 * k * d * 3200 / 2  # half of one array for a whole tile

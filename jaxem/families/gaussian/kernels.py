@@ -10,6 +10,7 @@ Both kernels give the same statistics, of z = whitening · (x − mean) at the a
 Whitened moments keep a thin cluster's short axes, which a raw scatter matrix would round away.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -28,9 +29,13 @@ def condition_limit(d: int, dtype: Any, precise: bool) -> float:
     return 2 * d**0.5 * epsilon(dtype) ** -0.4 / (32 if precise else 1)
 
 
+# Not `linalg.matmul`: XLA would work out its fused sums anew for every use of z.
+_product = functools.partial(jnp.matmul, precision="highest")
+
+
 @jax.custom_jvp
 def _whiten(whitening: Array, mean: Array, x: Array) -> Array:
-    return matmul(whitening, x - mean)
+    return _product(whitening, x - mean)
 
 
 @_whiten.defjvp
@@ -38,7 +43,7 @@ def _whiten_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tupl
     def split(whitening: Array, mean: Array, x: Array) -> Array:
         """The last term is 0. It carries the mean's derivative, which would otherwise take a product for each row."""
         held = lax.stop_gradient(mean)
-        return matmul(whitening, x - held) - matmul(whitening, mean - held)
+        return _product(whitening, x - held) - _product(whitening, mean - held)
 
     return jax.jvp(split, primals, tangents)
 
@@ -64,9 +69,15 @@ class CentredKernel(Kernel):
         return self.params.log_normalizer[:, None] - 0.5 * self.distances(z)
 
     def sums(self, z: Array, q: Array) -> Stats:
-        weighted = q[:, None] * z
-        second = jnp.sum(weighted * z, -1) if self.whitening.ndim == 2 else weighted @ z.mT
-        return {"count": q.sum(-1), "first": weighted.sum(-1), "second": second}
+        # As matrix products, which read z once. A weighted copy of it and a reduction would take three passes.
+        def total(terms: Array) -> Array:
+            return (terms @ q[..., None])[..., 0]
+
+        if self.whitening.ndim == 2:  # the square of a far row's offset may overflow, where q is 0
+            second = total(jnp.minimum(jnp.square(z), jnp.finfo(z.dtype).max))
+        else:
+            second = (q[:, None] * z) @ z.mT
+        return {"count": q.sum(-1), "first": total(z), "second": second}
 
     def statistics(self, sums: Stats) -> Stats:
         return sums | {"error": jnp.zeros_like(sums["count"])}

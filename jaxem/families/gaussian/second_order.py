@@ -14,7 +14,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxem.families.gaussian.missing import Conditioned
 from jaxem.families.gaussian.params import GaussianParams
@@ -49,7 +49,8 @@ class NormalSecondOrder(SecondOrder):
 
     def derivatives(self, view: Any, q: Array) -> tuple[Array, Array]:
         (z, precision), (i, j) = self.whitened(view), self.pairs
-        z = jnp.where(q[:, None] > 0, z, 0)  # the square of a far row's offset could overflow
+        # The square of a far row's offset could overflow. Without the barrier XLA would mask z anew for each product.
+        z = lax.optimization_barrier(jnp.where(q[:, None] > 0, z, 0))
         squares = z[:, i] * z[:, j]
         moments = q[:, None] * jnp.concatenate([jnp.ones_like(z[:, :1]), z, squares - precision / 2], 1)
         sums = precision * moments.sum(-1)[:, None] if precision.shape[-1] == 1 else precision @ moments.mT
