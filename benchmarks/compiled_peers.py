@@ -31,6 +31,7 @@ _ITERATIONS = """
 variance <- list(modelName = code, d = d, G = k, sigmasq = rep(1, k), scale = rep(1, k), shape = matrix(1, d, k))
 variance$sigma <- variance$cholsigma <- array(diag(d), c(d, d, k))
 z <- estep(x, code, list(pro = c(weights), mean = t(means), variance = variance))$z
+z <- 0.02 * z + 0.98 / k  # blurred, since `me` stops at a fixed point whatever the tolerance
 run <- function(count) {
     start <- clock()
     fit <- me(x, code, z, control = emControl(tol = 0, itmax = count), warn = FALSE)

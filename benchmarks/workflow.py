@@ -36,9 +36,9 @@ def structures():
     yield "mclust", code, k, bic and f"{bic:.2f}", taken, taken
 
 
-def moderate(n=10_000, d=10, clusters=8, most=12):
+def moderate(n=5000, d=10, clusters=8, most=10):
     """Few enough rows for the compiled peers."""
-    x = problem(n, d, clusters, "full", spread=0.8)[0]
+    x = problem(n, d, clusters, "full")[0]
     models = [jaxem.Mixture(jaxem.Gaussian(), k) for k in range(1, most + 1)]
     cold, chosen = timed_select(models, x)
     yield (
@@ -95,7 +95,7 @@ def main():
     warnings.simplefilter("ignore", ConvergenceWarning)
     header = ["k", "BIC", "cold, s", "warm, s"]
     table("select: 14 structures × k = 1..9 on iris (target: 45 s, cold)", ["", "choice", *header], structures())
-    table("select: k = 1..12, full, 10,000 × 10, 8 overlapping clusters", ["", *header], moderate())
+    table("select: k = 1..10, full, 5,000 × 10, 8 clusters", ["", *header], moderate())
     header = [
         "8 clusters",
         "scikit-learn's k",
