@@ -10,8 +10,8 @@ from jax.flatten_util import ravel_pytree
 from jaxem.data.rows import Rows
 from jaxem.numerics.control import when
 from jaxem.numerics.lbfgs import minimize
-from jaxem.numerics.metric import Preconditioner
-from jaxem.numerics.pytree import Tree, subtract
+from jaxem.numerics.metric import Preconditioner, is_block
+from jaxem.numerics.pytree import Tree, nodes_where, subtract
 from jaxem.protocols.components import ComponentModel
 from jaxem.protocols.model import Statistics, Update
 
@@ -68,7 +68,8 @@ def _check(
     """The proposal if every part vouches for it, or else what a search finds; and whether F fell notably."""
     change = subtract(update.params, params)
     parts = model.family.map_parts(lambda family, part, _: family.is_safe(part), change.components, stats.components)
-    safe = jnp.array([preconditioner.blocks.mixing.exact, *jax.tree.leaves(parts)]).all()
+    mixing = [block.exact for block in nodes_where(is_block, preconditioner.blocks.mixing)]
+    safe = jnp.array([*mixing, *map(jnp.all, jax.tree.leaves(parts))]).all()
     fell = 0.5 * preconditioner.informed_length(change) / rows.total > update.rounding_error
     return when(
         ~safe, lambda _: search(model, params, rows, update, preconditioner, _LEFT, **options), (update.params, fell)

@@ -68,11 +68,11 @@ def summary(model: ComponentModel, params: Tree, data: Any, *, method: str | Non
     values, scores, counted, entropy, shares, sizes = jax.device_get(call(_describe, model, params, data))
     errors = values if method is None else jax.device_get(standard_errors(model, params, data, method=method))
 
-    k, n = model.num_components, float(scores.n)
+    k, n = _num_states(model), float(scores.n)
     fit = {"n": int(n) if n.is_integer() else n, "log_likelihood": float(scores.log_likelihood)}
     fit["num_params"] = int(scores.num_params)
     fit |= {name: float(getattr(scores, name)) if counted else math.nan for name in CRITERIA}
-    choices = k - model.k + int(model.active.sum())  # a background counts, and components that only pad k do not
+    choices = k - model.k + int(model.active[:k].sum())  # a background counts, and what only pads k does not
     fit["relative_entropy"] = max(1 - float(entropy) / (n * math.log(choices)), 0.0) if choices > 1 else 1.0
     components = [{"component": j, "share": float(shares[j]), "size": float(sizes[j])} for j in range(k)]
     estimates = [
@@ -80,6 +80,11 @@ def summary(model: ComponentModel, params: Tree, data: Any, *, method: str | Non
         for entry in entries(model, values, errors, as_data(data))
     ]
     return Summary(describe(model), Table([fit]), Table(components), Table(estimates))
+
+
+def _num_states(model: ComponentModel) -> int:
+    """How many values `predict` can give: k, and one for a background."""
+    return model.k + model.num_components - model.num_fitted
 
 
 def mean_posterior(model: ComponentModel, q: Tree, weights: Array) -> Array:
@@ -95,7 +100,7 @@ def _total(columns: Array, weights: Array) -> Array:
 
 
 def _describe(model: ComponentModel, params: Tree, rows: Rows) -> tuple[Values, Scores, Array, Array, Array, Array]:
-    q, weights, k = model.posterior(params, rows), model.observations(rows).weights, model.num_components
+    q, weights, k = model.posterior(params, rows), model.observations(rows).weights, _num_states(model)
     entropy = rows.total * model.terms(params, rows.with_q(q)).entropy
     sizes = _total(jax.nn.one_hot(jnp.ravel(model.predict(params, rows)), k, dtype=weights.dtype), weights)
     scores, counted = score(model, params, rows), are_frequencies(rows.tiles.weights)

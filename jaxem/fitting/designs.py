@@ -4,6 +4,7 @@ Compiled code sees only the rounded numbers, and takes such a column for a combi
 arrays can tell the two apart. Predictions need no such check: they do not have to separate the columns.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -30,6 +31,9 @@ def check_designs(model: Any, reread: Reread, dtype: Any) -> None:
         return
     with jax.enable_x64(True):
         data = reread()
+    if model.sequential and isinstance(data.gate, np.ndarray | jax.Array):  # a row for each step
+        steps = jax.eval_shape(lambda data: model.observe(data, dtype), data).gate
+        data = data.replace(gate=data.gate.reshape(math.prod(steps.shape[:2]), -1))
     for part, x in [*_parts(getattr(model, "family", None), data.x), *_parts(getattr(model, "gate", None), data.gate)]:
         at_hand = is_concrete(x) and all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(x))
         if at_hand and not part.fixed and (column := _first_lost(_some_rows(part.covariates(x)))) is not None:
@@ -42,6 +46,7 @@ def check_designs(model: Any, reread: Reread, dtype: Any) -> None:
 
 def _parts(owner: Any, x: Any) -> Iterator[tuple[Any, Any]]:
     """Each linear family or gate within, with its observations."""
+    owner = getattr(owner, "inner", owner)  # the family of an HMM's mixtures
     members = getattr(owner, "families", ())
     if isinstance(owner, Linear):
         yield owner, x

@@ -34,7 +34,7 @@ def marked(model: Model, result: Result) -> Result:
 def is_suspect(model: Any, result: Result, active: np.ndarray) -> bool:
     """Whether rounding may have shaped the fit of a plain call."""
     found = fetch(spreads(model, result.params)) if model.num_components else []
-    coarse = any(spread.is_coarse[active[: model.k]].any() for spread in found)
+    coarse = any(spread.is_coarse[active[: model.num_fitted]].any() for spread in found)
     return coarse or (bool(found) and bool(np.asarray(result.collapsed).any()))
 
 
@@ -54,5 +54,6 @@ def refuse_blurred(model: Any, params: Tree, data: Data, reread: Reread) -> None
         for j in np.flatnonzero(spread.is_coarse.any(1) | was_rounded):
             owner = np.asarray(predict(model, params, data)).reshape(-1) if owner is None else owner
             present = True if data.weights is None or data.weights.size != len(owner) else np.ravel(data.weights) > 0
-            if (column := blurred_column(cells[(owner == j) & present], dtype)) is not None:
+            members = (owner == j * model.k // model.num_fitted) & present
+            if (column := blurred_column(cells[members], dtype)) is not None:
                 raise ValueError(f"{dtype} is too coarse for column {column} of x: it blurs a cluster. {ADVICE}")

@@ -62,7 +62,7 @@ class Components(ComponentModel):
     @property
     def active(self) -> Array:
         """Which components are fitted. A background is not: it has nothing to start, move or collapse."""
-        return jnp.arange(self.num_components) < (self.k if self.num_active is None else self.num_active)
+        return jnp.arange(self.num_components) < (self.num_fitted if self.num_active is None else self.num_active)
 
     @property
     def can_widen(self) -> bool:
@@ -109,7 +109,8 @@ class Components(ComponentModel):
             sum(leaf.size for leaf in jax.tree.leaves(data.x)),
             len(jax.eval_shape(self.observations, rows).weights),
         )
-        rows = rows.replace(small=observations <= _FEW_OBSERVATIONS and cells * self.k <= _FEW_CELLS)
+        few = observations <= _FEW_OBSERVATIONS or self.sequential  # there the recursions take most of the time
+        rows = rows.replace(small=few and cells * self.num_fitted <= _FEW_CELLS)
         if not self.has_base(rows):
             return rows
         return rows.replace(base=rows.sum(lambda tile: jnp.sum(tile.weights * self.log_base(tile))))  # type: ignore[operator]
@@ -204,13 +205,13 @@ class Components(ComponentModel):
         if not self.holds("components"):
             estimate = self.family.maximize(about.components, stats.components)
         params = about.replace(mixing=self.mixer.maximize(about.mixing, mixing), components=estimate.params)
-        floored = jnp.broadcast_to(estimate.floored, self.k).astype(jnp.int32)
+        floored = jnp.broadcast_to(estimate.floored, self.num_fitted).astype(jnp.int32)
         return Update(
             params=self.constrain(params),
             energy=-(stats.log_likelihood + self.log_prior(about)) / stats.weight,
             rounding_error=stats.rounding_error / stats.weight,
             shares=count / count.sum(),
-            floored=jnp.pad(floored, (0, self.num_components - self.k)),
+            floored=jnp.pad(floored, (0, self.num_components - self.num_fitted)),
             rough=jnp.asarray(estimate.rough),
         )
 

@@ -176,7 +176,35 @@ class Preconditioner(Node):
         return sum(jax.tree.leaves(lengths))
 
     def _map(self, function: Callable[..., Tree], *trees: Tree) -> Tree:
-        return jax.tree.map(function, self.blocks, *trees, is_leaf=lambda node: isinstance(node, Scaling | Information))
+        return jax.tree.map(function, self.blocks, *trees, is_leaf=is_block)
+
+
+class _Copies(Node):
+    """The units of copies of a family, which `vmap` has stacked."""
+
+    families: Any
+
+    def standardize(self, about: Tree, change: Tree) -> Tree:
+        return jax.vmap(type(self.families).standardize)(self.families, about, change)
+
+    def unstandardize(self, about: Tree, step: Tree) -> Tree:
+        return jax.vmap(type(self.families).unstandardize)(self.families, about, step)
+
+
+def is_block(node: Any) -> bool:
+    return isinstance(node, Scaling | Information)
+
+
+def joined(blocks: Tree) -> Tree:
+    """Coordinates that `vmap` has stacked, as those of the stacked parameters. Other leaves stay as they are."""
+
+    def join(block: Any) -> Any:
+        if isinstance(block, Information):
+            shape = block.count.shape
+            return jax.tree.map(lambda a: jnp.broadcast_to(a, shape + a.shape[2:]).reshape(-1, *a.shape[2:]), block)
+        return block.replace(family=_Copies(block.family)) if is_block(block) and block.family is not None else block
+
+    return jax.tree.map(join, blocks, is_leaf=is_block)
 
 
 def scaling_of(family: Any, about: Tree, stats: Stats) -> Scaling | Information:

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxem.numerics.checks import as_floats
+from jaxem.numerics.control import runs_now
 from jaxem.numerics.pytree import Tree
 
 
@@ -75,6 +76,18 @@ def as_value_tree(tree: Tree, source: str = "The values") -> Tree:
             raise ValueError(f"{source} must be a pytree of floats, but a leaf is a {kind}.") from error
 
     return jax.tree.map(convert, tree, is_leaf=lambda node: _is_numbers(node) or _is_module(node))
+
+
+def map_values(read: Callable[[Tree], Tree], values: Tree, k: int) -> Tree:
+    """`vmap` of a function that reads a user's values, over their k states. It still checks concrete ones."""
+    values = as_value_tree(values)
+    if any(leaf.shape[:1] != (k,) for leaf in jax.tree.leaves(values)):
+        shapes = jax.tree.map(jnp.shape, values)
+        raise ValueError(f"Each of these values needs a first axis for the {k} states, but their shapes are {shapes}.")
+    if not runs_now(values):
+        return jax.vmap(read)(values)
+    each = [read(jax.tree.map(lambda leaf, j=j: np.asarray(leaf)[j], values)) for j in range(k)]
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *each)
 
 
 def _is_numbers(node: Any) -> bool:

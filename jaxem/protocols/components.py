@@ -54,6 +54,11 @@ class ComponentModel(Model, abc.ABC):
         return self.k
 
     @property
+    def num_fitted(self) -> int:
+        """How many components the family fits: k, or more if each of k states has several. A background follows."""
+        return self.k
+
+    @property
     @abc.abstractmethod
     def can_widen(self) -> bool:
         """Whether the model can be given a larger k with `num_active` components, and `take` can undo that."""

@@ -13,6 +13,7 @@ import numpy as np
 
 import jaxem
 from jaxem.families.frame import Column, FrameFamily
+from jaxem.models.hmm.mixtures import Mixtures
 from jaxem.models.unlike import Unlike
 from jaxem.numerics.pytree import Node, Tree
 from jaxem.numerics.user_code import Constant
@@ -45,6 +46,8 @@ def describe(value: Any, name: str, arrays: Arrays) -> Description:
         value = tuple(value)
     if isinstance(value, Unlike):  # users write a list
         value = list(value.families)
+    if isinstance(value, Mixtures):
+        value = value.mixture
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, jax.Array | np.ndarray | np.generic):

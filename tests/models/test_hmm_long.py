@@ -83,9 +83,8 @@ def test_a_long_sequence_agrees_with_hmmlearn(name, rng):
 def test_the_scaled_recursion_serves_unless_it_underflows(rng):
     @jax.jit
     def is_accurate(params, rows):
-        work, chain = passes.Pass(MODEL, rows, rows.first), MODEL.chain.log_probs(params.mixing)
-        trellis = recursions.Trellis(chain[0], chain[1:], work.emissions(params, False)[0], work.onward)
-        return recursions._smooth_scaled(trellis, work.layout)[1]
+        work = passes.Pass(MODEL, rows, rows.first)
+        return recursions.smooth_scaled(work.trellis(params)[0], work.layout)[1]
 
     for name in [*QUICK, "revived path"]:
         *values, x = case(name, rng)

@@ -82,7 +82,7 @@ class Problem:
         """`shape` is that of the observations before they were padded."""
         k = model.num_components
         if k and isinstance(survey.active, np.ndarray):
-            k -= model.k - int(survey.active.sum())
+            k -= model.num_fitted - int(survey.active.sum())
         words = () if key is None else fetch(jax.random.key_data(key))
         seed = functools.reduce(scramble, words, np.zeros(1, np.uint32))
         return cls(model, rows, survey, key, seed, k, survey.size if shape is None else math.prod(shape))

@@ -68,10 +68,10 @@ def review(model: ComponentModel, sample: Rows, params: Tree, floored: Array, su
     least, k = model.family.min_rows(observations.x), active.sum(dtype=share.dtype)
     empty = size < 1e-3
     unusual, found = floored > common_floors(floored, active & ~empty), spreads(model, params)
-    beyond, background = unusual & (floored > survey.supported), (0, len(floored) - model.k)
+    beyond, background = unusual & (floored > survey.supported), (0, len(floored) - model.num_fitted)
     for spread in found:
         # One column's resolution does not excuse a collapse in another, which has none.
-        widest = jnp.where((active & ~empty)[: model.k, None], spread.marginal, 0).max(0, keepdims=True)
+        widest = jnp.where((active & ~empty)[: model.num_fitted, None], spread.marginal, 0).max(0, keepdims=True)
         beyond |= unusual & jnp.pad(jnp.any(spread.conditional < settings.THIN * widest, 1), background)
     for spread in found:
         # What an offset has rounded away is no fault of the fit. If it wins, it says the floats are too coarse.

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxem.models.gates import LEAST_SHARE
 from jaxem.models.hmm.recursions import IMPOSSIBLE
@@ -18,6 +18,7 @@ from jaxem.numerics.control import array_module, is_concrete
 from jaxem.numerics.pytree import Node, Params
 from jaxem.numerics.simplex import check_sums, maximize_shares, share_rest
 from jaxem.priors import Dirichlet
+from jaxem.protocols.family import Values
 
 NAMES = ("initial", "transition")
 _NEVER = -1e15  # the logit of a probability of exactly 0: finite, and so is its square
@@ -45,27 +46,29 @@ class ChainParams(Params):
         """From a table of probabilities. Its zeros are exact, and EM keeps them."""
         return cls(jnp.where(table == 0, _NEVER, jnp.log(jnp.where(table == 0, 1, table))))
 
-    def take(self, index: Array) -> "ChainParams":
-        rows = array_module(index).concatenate([0 * index[:1], 1 + index])
-        return ChainParams(self.logits[rows][:, index])
-
 
 def stack(initial: Array, transition: Array) -> Array:
     """The (k + 1, k) table."""
     return jnp.concatenate([initial[None], transition])
 
 
+def read_probabilities(values: Any, shape: tuple[int, ...], name: str, partial: bool = False) -> Array:
+    """The values as an array, checked. If `partial`, NaN stands for any value."""
+    probs = as_floats(values)
+    if probs.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, but has shape {probs.shape}.")
+    if is_concrete(probs):
+        check_sums(np.asarray(probs) if partial else np.nan_to_num(probs), name)
+    return probs
+
+
 def read_table(values: Mapping[str, Any], k: int, where: str, partial: bool = False) -> Array:
     """The table of these probabilities, checked. If `partial`, NaN and missing names stand for any value."""
-    parts = []
-    for name, shape in zip(NAMES, [(k,), (k, k)], strict=True):
-        part = as_floats(values[name]) if name in values else jnp.full(shape, jnp.nan, jnp.float32)
-        if part.shape != shape:
-            raise ValueError(f"{name} in {where} must have shape {shape}, but has shape {part.shape}.")
-        if is_concrete(part):
-            check_sums(np.asarray(part) if partial else np.nan_to_num(part), f"{name} in {where}")
-        parts.append(part)
-    return stack(*parts)
+    initial, transition = (
+        read_probabilities(values.get(name, np.full(shape, np.nan, np.float32)), shape, f"{name} in {where}", partial)
+        for name, shape in zip(NAMES, [(k,), (k, k)], strict=True)
+    )
+    return stack(initial, transition)
 
 
 def read_prior(prior: Any, k: int) -> dict[str, Dirichlet]:
@@ -109,7 +112,7 @@ class Chain(Node):
         free = jnp.broadcast_to(self.active, (k + 1, k))
         return free if self.held is None else free & jnp.isnan(self.held) & (self._rest() > 1e-6)
 
-    def log_probs(self, params: ChainParams) -> Array:
+    def log_probs(self, params: ChainParams, inputs: None = None) -> Array:
         """The table of logs, with `IMPOSSIBLE` for log 0."""
         possible = self.active[None] & (params.logits > _NEVER / 2)
         return jax.nn.log_softmax(jnp.where(possible, params.logits, IMPOSSIBLE))
@@ -154,16 +157,19 @@ class Chain(Node):
         centred = change_ - jnp.sum(probs * change_, 1, keepdims=True)
         return jnp.sum(visits[:, None] * probs * centred**2)
 
-    def sample(self, params: ChainParams, n: int, length: int, key: Array) -> Array:
-        """(n, length) states."""
-        running = jnp.cumsum(jnp.exp(self.log_probs(params)), 1)
+    def blank(self, inputs: None, dtype: Any, key: Array) -> ChainParams:
+        return ChainParams(jnp.zeros((len(self.active) + 1, len(self.active)), dtype))
 
-        def move(state: Array, uniform: Array) -> tuple[Array, Array]:
-            row = running[state + 1]
-            state = jnp.sum(row < (1 - uniform[:, None]) * row[:, -1:], 1, dtype=jnp.int32)
-            return state, state
+    def params(self, values: Values) -> ChainParams:
+        return ChainParams.of(read_table(values, len(self.active), "HMM.params"))
 
-        return lax.scan(move, jnp.full(n, -1, jnp.int32), jax.random.uniform(key, (length, n), running.dtype))[1].T
+    def values(self, params: ChainParams) -> Values:
+        return {"initial": params.initial, "transition": params.transition}
+
+    @staticmethod
+    def take(params: ChainParams, index: Array) -> ChainParams:
+        rows = array_module(index).concatenate([0 * index[:1], 1 + index])
+        return ChainParams(params.logits[rows][:, index])
 
     @property
     def _reached(self) -> Array:

@@ -1,19 +1,19 @@
 """The forward-backward and Viterbi recursions (Rabiner, 1989), with lanes on the last axis.
 
-There are two forms of forward-backward. The one in logarithms is right for every input, and takes one step
-at a time. The scaled one multiplies probabilities and runs the chunks of a long sequence side by side. It
-measures what underflow could have cost it, and gives way to the other when that is more than rounding.
+There are two forms of forward-backward. The one in logarithms is right for every input, and gives the derivatives.
+The scaled one multiplies probabilities, which is several times as fast. It measures what underflow could have cost
+it, and gives way to the other when that is more than rounding.
 """
 
 import functools
-from collections.abc import Callable
+import operator
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.data.rows import compensated_add
-from jaxem.models.hmm.layout import Layout
+from jaxem.models.hmm.chunks import differentiable_scan, map_blocks, scan
+from jaxem.models.hmm.layout import Layout, is_shared, lanes_for_logs
 from jaxem.numerics.control import any_lane
 from jaxem.numerics.pytree import Node, Tree, epsilon
 from jaxem.numerics.simplex import arg_max, softmax
@@ -21,23 +21,24 @@ from jaxem.numerics.simplex import arg_max, softmax
 IMPOSSIBLE = -1e30
 """Stands for log 0, whose differences and derivatives would be NaN."""
 
-_WARM_UP = 48  # steps in which a chain usually forgets where it began
+_FEW_STATES = 4  # up to here a step is written out, and fuses into one kernel
 
 
 class Trellis(Node):
-    """The factors of p(x, z) along a tile's sequences. None is under `IMPOSSIBLE`.
+    """The factors of p(x, z) along a tile's sequences, as logs. None is under `IMPOSSIBLE`.
 
     Attributes:
-        initial: (k,) logs.
-        transition: (k, k) logs.
-        emission: (blocks, k, t) logs, less their largest at each step; 0 past the end of a sequence.
-        onward: (blocks, t) the weight of the move from each step to the next.
+        table: (blocks, k + 1, k, t) the probabilities of each step's state: if a sequence begins there, and then
+            after each state. (k + 1, k, 1) if they are the same at all steps.
+        emission: (blocks, k, t), less their largest at each step; 0 in padding.
+        begins: (blocks, t) where a sequence begins. A step of padding counts as a sequence of its own.
+        weights: (blocks, t) how each step counts.
     """
 
-    initial: Array
-    transition: Array
+    table: Array
     emission: Array
-    onward: Array
+    begins: Array
+    weights: Array
 
 
 class Smoothed(Node):
@@ -45,145 +46,173 @@ class Smoothed(Node):
 
     Attributes:
         marginals: (blocks, k, t) p(z_t | x).
-        moves: (k, k) the weighted expected number of each transition.
+        counts: The weighted expected counts of the entries of the table, in its shape.
         evidence: (blocks, t) log p(x_t | earlier x), less what was taken off the emissions.
-        filtered: (blocks, k, t) log p(z_t | x up to t), up to a constant for each step.
+        before: (blocks, k, t) log p(z_t−1 | x before t), up to a constant for each step.
     """
 
     marginals: Array
-    moves: Array
+    counts: Array
     evidence: Array
-    filtered: Array
+    before: Array
 
 
-def look_back(filtered: Array, transition: Array) -> tuple[Array, Array]:
-    """(k, k, ...) p(z_t | z_t+1, x up to t) and (k, ...) log p(z_t+1 | x up to t), from (k, ...) `filtered`."""
-    return softmax(filtered[:, None] + jnp.expand_dims(transition, range(2, filtered.ndim + 1)))
+def look_back(before: Array, table: Array) -> tuple[Array, Array]:
+    """(k, k, t) p(z_t−1 | z_t, x before t) and (k, t) log p(z_t | x before t), if no sequence begins at t."""
+    return softmax(before[:, None] + table[1:])
+
+
+def step_counts(marginals: Array, pairs: Array, begins: Array, weights: Array) -> Array:
+    """(k + 1, k, t) each step's weighted counts, from its (k, t) q(z_t) and (k, k, t) q(z_t−1, z_t)."""
+    return jnp.concatenate([jnp.where(begins, marginals, 0)[None], jnp.where(begins, 0, pairs)]) * weights
+
+
+def by_entry(function: Tree, table: Array, *inputs: Tree) -> Tree:
+    """`map_blocks` of a function whose first result is `step_counts`. Those are summed if all steps share the table."""
+    if not is_shared(table):
+        return map_blocks(function, *inputs)
+
+    def summed(*block: Tree) -> Tree:
+        counts, *others = function(*block)
+        return counts.sum(-1, keepdims=True), *others
+
+    counts, *others = map_blocks(summed, *inputs)
+    return counts.sum(0), *others
+
+
+# In logarithms.
+
+
+def _filter_step(before: Array, step: Trellis) -> tuple[Array, Array]:
+    """log p(z_t | x up to t), and the evidence."""
+    joint = jnp.where(step.begins, step.table[0], look_back(before, step.table)[1]) + step.emission
+    peak = lax.stop_gradient(joint.max(0))
+    total = jnp.log(jnp.exp(joint - peak).sum(0))
+    return joint - peak - total, peak + total
+
+
+def _forward_in_logs(before: Array, step: Trellis) -> Array:
+    return _filter_step(before, step)[0]
+
+
+def _backward_in_logs(marginals: Array, step: tuple[Array, Trellis]) -> Array:
+    """In posterior probabilities, which no outlier can swamp."""
+    before, trellis = step
+    earlier = jnp.where(trellis.begins, jnp.exp(before), jnp.sum(look_back(before, trellis.table)[0] * marginals, 1))
+    return earlier / earlier.sum(0)
+
+
+def _ones(trellis: Trellis, layout: Layout) -> Array:
+    return jnp.ones_like(trellis.emission, shape=(trellis.emission.shape[1], layout.lanes))
+
+
+def filter_in_logs(trellis: Trellis, layout: Layout) -> Array:
+    """(blocks, k, t) log p(z_t | x up to t)."""
+    before = differentiable_scan(_forward_in_logs, layout, False, 0 * _ones(trellis, layout), trellis)
+    return layout.shift(before, reverse=True)
 
 
 def smooth_in_logs(trellis: Trellis, layout: Layout) -> Smoothed:
-    """Forward in logarithms; backward in posterior probabilities, which no outlier can swamp."""
-    emission, onward = layout.join(trellis.emission), layout.join(trellis.onward)
+    k = trellis.emission.shape[1]
+    own = Layout.of(layout.sequences, layout.length, layout.block_steps * layout.lanes, lanes_for_logs(k))
+    if own.chunks < layout.chunks:
 
-    def forward(predicted: Array, emission: Array) -> tuple[Array, Tree]:
-        joint = predicted + emission
-        peak = lax.stop_gradient(joint.max(0))
-        filtered = joint - peak
-        total = jnp.log(jnp.exp(filtered).sum(0))
-        return look_back(filtered, trellis.transition)[1] - total, (filtered, peak + total)
+        def moved(tree: Tree, old: Layout, new: Layout) -> Tree:
+            """Padding begins a sequence, and has no weight."""
+            return jax.tree.map(lambda a: a if is_shared(a) else new.split(old.join(a), a.dtype == bool), tree)
 
-    def backward(carry: Tree, step: tuple[Array, Array]) -> tuple[Tree, Array]:
-        (later, moves), (filtered, onward) = carry, step
-        pairs = look_back(filtered, trellis.transition)[0] * later
-        marginals = pairs.sum(1)
-        marginals /= marginals.sum(0)
-        return (marginals, compensated_add(moves[0], moves[1], jnp.sum(pairs * onward, -1))), marginals
+        return moved(smooth_in_logs(moved(trellis, layout, own), own), own, layout)
 
-    first = trellis.initial[:, None] + jnp.zeros_like(emission[0])
-    beyond, (filtered, evidence) = lax.scan(forward, first, emission)
-    zeros = jnp.zeros_like(emission, shape=trellis.transition.shape)
-    last = (jnp.exp(beyond), (zeros, zeros))
-    (_, (moves, _)), marginals = lax.scan(backward, last, (filtered, onward), reverse=True)
-    return Smoothed(layout.split(marginals), moves, layout.split(evidence), layout.split(filtered))
+    def count(before: Array, marginals: Array, step: Trellis) -> tuple[Array]:
+        return (step_counts(marginals, look_back(before, step.table)[0] * marginals, step.begins, step.weights),)
+
+    ones = _ones(trellis, layout)
+    before = differentiable_scan(_forward_in_logs, layout, False, 0 * ones, trellis)
+    marginals = differentiable_scan(_backward_in_logs, layout, True, ones / k, (before, trellis))
+    counts = by_entry(count, trellis.table, before, marginals, trellis)[0]
+    # Apart from the counts, so that a likelihood and its derivatives need no backward recursion.
+    evidence = map_blocks(lambda *block: _filter_step(*block)[1], before, trellis)
+    return Smoothed(marginals, counts, evidence, before)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def smooth(trellis: Trellis, layout: Layout) -> Smoothed:
-    """The same as `smooth_in_logs`, by the scaled form wherever that is accurate."""
-    scaled, accurate = _smooth_scaled(trellis, layout)
+# In probabilities.
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def smooth(trellis: Trellis, layout: Layout, checked: bool) -> Smoothed:
+    """The same as `smooth_in_logs`, by the scaled form. If `checked`, only where that is accurate."""
+    scaled, accurate = smooth_scaled(trellis, layout)
+    if not checked:
+        return scaled
     return lax.cond(any_lane(~accurate), lambda: smooth_in_logs(trellis, layout), lambda: scaled)
 
 
 @smooth.defjvp
-def _differentiate_in_logs(layout: Layout, primals: tuple[Trellis], tangents: tuple[Trellis]) -> Tree:
+def _differentiate_in_logs(layout: Layout, checked: bool, primals: tuple[Trellis], tangents: tuple[Trellis]) -> Tree:
     return jax.jvp(lambda trellis: smooth_in_logs(trellis, layout), primals, tangents)
 
 
-def _smooth_scaled(trellis: Trellis, layout: Layout) -> tuple[Smoothed, Array]:
+def _total(values: Array) -> Array:
+    """The sum over the first axis."""
+    return functools.reduce(operator.add, values) if len(values) <= _FEW_STATES else values.sum(0)
+
+
+def _times(matrix: Array, vectors: Array) -> Array:
+    """(k, t) products of a (k, k, t or 1) matrix with (k, t) vectors."""
+    if is_shared(matrix) and len(vectors) > _FEW_STATES:
+        return matrix[..., 0] @ vectors
+    return _total(matrix.swapaxes(0, 1) * vectors[:, None])
+
+
+def smooth_scaled(trellis: Trellis, layout: Layout) -> tuple[Smoothed, Array]:
     """Forward-backward in probabilities, and whether it is accurate.
 
     Each state gains a tiny `floor` at every step, which is more than underflow takes. So no path is lost, and
     the posterior mass of the paths that pass through a floor bounds the error.
     """
-    transition = jnp.exp(trellis.transition)
-    k, floor = len(transition), 1e5 * float(jnp.finfo(transition.dtype).tiny)
+    trellis = trellis.replace(table=jnp.exp(trellis.table), emission=jnp.exp(trellis.emission))
+    ones = _ones(trellis, layout)
+    k, floor = len(ones), 1e5 * float(jnp.finfo(ones.dtype).tiny)
 
-    def forward(predicted: Array, emission: Array) -> tuple[Array, Array]:
-        past = predicted * jnp.exp(emission) + floor
-        return transition.T @ (past * (1 / past.sum(0))), past
+    def predict(before: Array, step: Trellis) -> Array:
+        return jnp.where(step.begins, step.table[0], _times(step.table[1:].swapaxes(0, 1), before))
 
-    def backward(future: Array, emission: Array) -> tuple[Array, Array]:
-        return transition @ (future * (1 / future.sum(0))) * jnp.exp(emission) + floor, future
+    def forward(past: Array, step: Trellis) -> Array:
+        return predict(past * (1 / _total(past)), step) * step.emission + floor
 
-    def combine(block: tuple[Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        """Up to factors, `past` is p(z_t, x up to t) and `future` is p(x after t | z_t+1)."""
-        past, future, onward = block
-        evidence = jnp.log(past.sum(0))
-        past = jnp.where(past > 2 * floor, past, 0)
-        both = past * (transition @ future)
-        scale = 1 / both.sum(0)
-        moves = (past * (onward * scale)) @ future.T
-        return both * scale, moves, evidence, scale.sum()
+    def backward(future: Array, step: Trellis) -> Array:
+        future = future * step.emission + floor
+        return jnp.where(step.begins, 1, _times(step.table[1:], future * (1 / _total(future))))
 
-    ones = jnp.ones_like(trellis.emission, shape=(k, layout.lanes))
-    past = _scan_chunks(forward, jnp.exp(trellis.initial), ones / k, trellis.emission, layout, reverse=False)
-    future = _scan_chunks(backward, ones[:, 0], ones, trellis.emission, layout, reverse=True)
-    marginals, moves, evidence, scale = lax.map(combine, (past, future, trellis.onward))
-    smoothed = Smoothed(marginals, transition * moves.sum(0), evidence, jnp.log(past))
-    return smoothed, 4 * k * floor * scale.sum() < epsilon(transition)
+    def combine(past: Array, future: Array, step: Trellis) -> tuple[Array, Array, Array, Array]:
+        """Up to factors, `past` is p(z_t−1, x before t) and `future` is p(x after t | z_t)."""
+        before = jnp.where(past > 2 * floor, past, 0) * (1 / _total(past))
+        present = predict(before, step) * step.emission
+        scale = 1 / _total(present * future)
+        sources = jnp.concatenate([step.begins[None], jnp.where(step.begins, 0, before)]) * step.weights
+        targets = future * scale * step.emission
+        counts = (sources @ targets.T)[..., None] if is_shared(step.table) else sources[:, None] * targets
+        return step.table * counts, present * future * scale, jnp.log(_total(present)), scale.sum()
 
-
-def _scan_chunks(
-    step: Callable[[Array, Array], tuple[Array, Array]],
-    first: Array,
-    guess: Array,
-    inputs: Array,
-    layout: Layout,
-    reverse: bool,
-) -> Array:
-    """The outputs of `lax.scan` along whole sequences, from the (k,) carry `first`.
-
-    All chunks run at once from a guess, and again from where their neighbours ended until that changes nothing.
-    A chain forgets its past, so a short warm-up and one sweep usually do. At worst a sweep settles one chunk.
-    """
-    n, steps = layout.sequences, layout.steps
-    first = first[:, None] + jnp.zeros_like(guess[:, :n])
-
-    def visit(count: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        at = steps - 1 - count if reverse else count
-        carry, output = step(state[0], layout.read(inputs, at))
-        return carry, layout.write(state[1], at, output)
-
-    if layout.chunks == 1:
-        return lax.fori_loop(jnp.int32(0), jnp.int32(steps), visit, (first, jnp.zeros_like(inputs)))[1]
-
-    def sweep(state: Tree) -> Tree:
-        starts, outputs, count, _ = state
-        begin = jnp.where(count == 0, jnp.int32(steps - _WARM_UP), 0)
-        ends, outputs = lax.fori_loop(begin, jnp.int32(steps), visit, (starts, outputs))
-        new = jnp.concatenate([ends[:, n:], first] if reverse else [first, ends[:, :-n]], 1)
-        moved = jnp.any(jnp.abs(new - starts) > 64 * epsilon(new) * new + 1e3 * jnp.finfo(new.dtype).tiny)
-        return new, outputs, count + 1, any_lane(moved) | (count == 0)
-
-    state = (guess, jnp.zeros_like(inputs), jnp.int32(0), jnp.ones_like(guess, bool, shape=()))
-    return lax.while_loop(lambda state: any_lane(state[3]) & (state[2] <= layout.chunks), sweep, state)[1]
+    past = scan(forward, ones, trellis, layout, slack=floor)
+    future = scan(backward, ones, trellis, layout, slack=floor, reverse=True)
+    counts, marginals, evidence, scale = by_entry(combine, trellis.table, past, future, trellis)
+    return Smoothed(marginals, counts, evidence, jnp.log(past)), 4 * k * floor * scale.sum() < epsilon(ones)
 
 
-def viterbi(trellis: Trellis, layout: Layout, lengths: Array) -> Array:
-    """(length, sequences) the most probable paths, with -1 past their ends."""
-    emission = layout.join(trellis.emission)
-    has_next = jnp.arange(1, layout.length + 1)[:, None] < lengths
+def viterbi(trellis: Trellis, layout: Layout) -> Array:
+    """(blocks, t) the most probable paths."""
+    trellis = lax.stop_gradient(trellis)
+    ones = _ones(trellis, layout)
 
-    def forward(best: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        emission, has_next = step
-        best = best + emission
-        scores = (best - best.max(0))[:, None] + jnp.where(has_next, trellis.transition[:, :, None], 0)
-        return scores.max(0), arg_max(scores)
+    def forward(best: Array, step: Trellis) -> Array:
+        best = jnp.where(step.begins, step.table[0], jnp.max(best[:, None] + step.table[1:], 0)) + step.emission
+        return best - best.max(0)
 
-    def backward(later: Array, sources: Array) -> tuple[Array, Array]:
-        state = jnp.sum(jnp.where(jnp.arange(len(sources))[:, None] == later, sources, 0), 0, dtype=jnp.int32)
-        return state, state
+    def backward(state: Array, step: tuple[Array, Trellis]) -> Array:
+        best, trellis = step
+        moves = jnp.sum(jnp.where(jnp.arange(len(best))[:, None] == state, trellis.table[1:], 0), 1)
+        return arg_max(best + jnp.where(trellis.begins, 0, moves))[None].astype(state.dtype)
 
-    sources = lax.scan(forward, trellis.initial[:, None] + jnp.zeros_like(emission[0]), (emission, has_next))[1]
-    path = lax.scan(backward, jnp.zeros_like(sources[0, 0]), sources, reverse=True)[1]
-    return jnp.where(jnp.arange(layout.length)[:, None] < lengths, path, -1)
+    best = scan(forward, 0 * ones, trellis, layout, slack=1)
+    return scan(backward, 0 * ones[:1], (best, trellis), layout, slack=0, reverse=True)[:, 0].astype(jnp.int32)

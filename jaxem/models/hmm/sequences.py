@@ -12,10 +12,12 @@ from jaxem.data.arrays import Data, num_rows, pad
 from jaxem.data.padding import Padded, Slack, resized, round_up
 from jaxem.data.rows import Rows
 from jaxem.models import labels
+from jaxem.models.hmm.packing import Steps, packed
 from jaxem.numerics.checks import Faults
-from jaxem.numerics.control import is_concrete
+from jaxem.numerics.control import array_module, is_concrete
 from jaxem.numerics.pytree import Node, Tree, static
 from jaxem.protocols.family import Family
+from jaxem.protocols.gate import Gate
 
 _SMALL, _SHORTEST = 2**14, 32  # time steps in all, and in a padded sequence
 
@@ -27,11 +29,14 @@ class Sequences(Rows):
         steps: The weighted number of time steps, over all shards.
         pseudo_count: For a sample: added to the count of every transition, as the rest of the data may hold it.
         any_first: The rows are cut from the midst of longer sequences, so a fixed `initial` does not hold for them.
+        connected: No move of the chain is impossible, as in a run from one of the search's starts. The scaled
+            recursion then cannot lose a path to underflow, so the one in logarithms is not compiled.
     """
 
     steps: Any = None
     pseudo_count: Any = None
     any_first: bool = static(default=False)
+    connected: bool = static(default=False)
 
     @property
     def effective_size(self) -> Array:
@@ -101,10 +106,15 @@ def stack_listed(family: Family, data: Any) -> Any:
     return pad([family.read(part) for part in data])
 
 
-def observe(family: Family, k: int, data: Data, dtype: Any) -> Data:
+def observe(family: Family, gate: Gate | None, k: int, data: Data, dtype: Any) -> Data:
     """`Data` with x (n, t, ...), int32 lengths, and padded steps that copy the first step."""
-    if data.gate is not None:
-        raise ValueError("An HMM has no gate. Put covariates in the emissions, with a regression as the family.")
+    if data.gate is not None and gate is None:
+        raise ValueError("The data have gate inputs, but the HMM has no gate. Give it gate=jaxem.LinearGate().")
+    if data.gate is None and gate is not None:
+        raise ValueError(f"{type(gate).__name__} has no inputs. Pass jaxem.Data(x, gate=inputs).")
+    if isinstance(steps := data.lengths, Steps):
+        whole = observe(family, gate, k, _whole_rows(data), dtype)
+        return whole.replace(lengths=steps.replace(weights=steps.weights.astype(dtype)))
     num_rows(Data(data.x))
     if not _is_batch(data):
         data = _as_batch(data)
@@ -116,24 +126,35 @@ def observe(family: Family, k: int, data: Data, dtype: Any) -> Data:
         raise ValueError(f"The data are empty: they have {n} sequences of {length} steps.")
     if data.weights is not None and data.weights.shape == shape and data.lengths is None:
         data = _from_step_weights(data)
+    if wrong := [leaf.shape for leaf in jax.tree.leaves(data.gate) if leaf.shape[:2] != shape]:
+        raise ValueError(f"gate must begin with the axes of x, (sequences, steps) = {shape}, but has shape {wrong[0]}.")
     num_rows(data)
     if data.labels is not None and data.labels.shape not in (shape, (*shape, k)):
         raise ValueError(f"labels must have shape (n, t) = {shape} or (n, t, {k}), but have {data.labels.shape}.")
     data = data.replace(lengths=jnp.full(n, length, jnp.int32)) if data.lengths is None else _fill_padding(data)
     known = None if data.labels is None else data.labels.astype(dtype)
-    return data.replace(x=unflatten(family.observe(flatten(data.x), dtype), n, length), labels=known)
+    x, inputs = family.observe(flatten(data.x), dtype), gate and gate.observe(flatten(data.gate), dtype)
+    return data.replace(x=unflatten(x, n, length), labels=known, gate=unflatten(inputs, n, length))
+
+
+def _whole_rows(data: Data) -> Data:
+    """Packed rows as sequences of full length. Their padding holds valid steps."""
+    n, length = data.lengths.position.shape
+    return data.replace(lengths=jnp.full(n, length, jnp.int32))
 
 
 def padded(data: Data, slack: Slack) -> Padded:
     """Concrete sequences, with their number and their length padded to one of a few sizes each."""
     num_rows(Data(data.x))
     data = data if _is_batch(data) else _as_batch(data)
-    shapes = {leaf.shape[:2] for leaf in jax.tree.leaves((data.x, data.labels))}
-    if data.gate is not None or len(shapes) > 1 or len(shape := shapes.pop()) < 2 or 0 in shape:
+    shapes = {leaf.shape[:2] for leaf in jax.tree.leaves((data.x, data.labels, data.gate))}
+    if len(shapes) > 1 or len(shape := shapes.pop()) < 2 or 0 in shape:
         return Padded(data)
     (n, length), by_step = shape, data.weights is not None and data.weights.shape == shape and data.lengths is None
     if data.lengths is not None and not np.all(np.asarray(data.lengths) <= length):
         return Padded(data)
+    if slack is not Slack.STEPS and (tight := packed(_from_step_weights(data) if by_step else data, shape)):
+        return tight
     if not by_step:
         weights = np.ones(n, np.float32) if data.weights is None else data.weights
         data = data.replace(weights=weights, lengths=np.full(n, length) if data.lengths is None else data.lengths)
@@ -145,10 +166,11 @@ def padded(data: Data, slack: Slack) -> Padded:
     return Padded(jax.tree.map(lambda leaf: resized(leaf, added), data), shape, added)
 
 
-def faults(family: Family, active: Array, data: Data) -> Faults:
+def faults(family: Family, gate: Gate | None, active: Array, data: Data) -> Faults:
     """The bad sequences of data that `observe` returned."""
+    data = _whole_rows(data) if isinstance(data.lengths, Steps) else data
     n, length = len(data.lengths), length_of(data.x)
-    by_step = family.faults(flatten(data.x))
+    by_step = family.faults(flatten(data.x)) | ({} if gate is None else gate.faults(flatten(data.gate)))
     if data.labels is not None:
         by_step |= labels.faults(flatten(data.labels), active)
     found = {
@@ -194,11 +216,11 @@ def _as_batch(data: Data) -> Data:
 
 def _from_step_weights(data: Data) -> Data:
     """Read the weights that `pad` makes: the sequence's weight at each real step, then zeros."""
-    weights = data.weights[:, 0]
-    lengths = jnp.sum(data.weights != 0, 1)
-    expected = jnp.where(jnp.arange(data.weights.shape[1]) < lengths[:, None], weights[:, None], 0)
-    regular = jnp.all(data.weights == expected, 1)
-    return data.replace(weights=jnp.where(regular, weights, 1), lengths=jnp.where(regular, lengths, 0))
+    xp = array_module(data.weights)
+    each = xp.asarray(data.weights)
+    weights, lengths = each[:, 0], xp.sum(each != 0, 1)
+    regular = xp.all(each == xp.where(xp.arange(each.shape[1]) < lengths[:, None], weights[:, None], 0), 1)
+    return data.replace(weights=xp.where(regular, weights, 1), lengths=xp.where(regular, lengths, 0))
 
 
 def _fill_padding(data: Data) -> Data:
@@ -211,4 +233,5 @@ def _fill_padding(data: Data) -> Data:
     def fill(leaf: Array) -> Array:
         return jnp.where(jnp.expand_dims(real, range(2, leaf.ndim)), leaf, leaf[:, :1])
 
-    return data.replace(x=jax.tree.map(fill, data.x), labels=jax.tree.map(fill, data.labels))
+    x, labels, gate = jax.tree.map(fill, (data.x, data.labels, data.gate))
+    return data.replace(x=x, labels=labels, gate=gate)
