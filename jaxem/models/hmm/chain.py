@@ -112,7 +112,7 @@ class Chain(Node):
         free = jnp.broadcast_to(self.active, (k + 1, k))
         return free if self.held is None else free & jnp.isnan(self.held) & (self._rest() > 1e-6)
 
-    def log_probs(self, params: ChainParams, inputs: None = None) -> Array:
+    def log_probs(self, params: ChainParams) -> Array:
         """The table of logs, with `IMPOSSIBLE` for log 0."""
         possible = self.active[None] & (params.logits > _NEVER / 2)
         return jax.nn.log_softmax(jnp.where(possible, params.logits, IMPOSSIBLE))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxem.models.gates import ConstantGate, WeightParams, logits_of
-from jaxem.models.hmm.chain import read_probabilities
+from jaxem.models.hmm.chain import read_probabilities, stack
 from jaxem.models.hmm.recursions import IMPOSSIBLE
 from jaxem.numerics.metric import Informed, Scaling, joined
 from jaxem.numerics.pytree import Node, Params, Stats, Tree
@@ -68,16 +68,19 @@ class GatedChain(Node, Informed):
 
     # The step.
 
-    def log_probs(self, params: GatedParams, inputs: Tree = None) -> Array:
-        """The (k + 1, k, t) table of logs for a tile of inputs. Without them, a (k + 1, k) one for a typical step."""
+    def log_weights(self, params: GatedParams, inputs: Tree) -> Array:
+        """The (k + 1, k, t) table of logs for a tile of inputs."""
+        moves = self._each(lambda gate, own: gate.log_weights(own, inputs), params.gate)
+        return _table(self._log_first(params)[:, None], moves)
+
+    def log_probs(self, params: GatedParams) -> Array:
+        """The (k + 1, k) table of a typical step, at least roughly."""
+        moves = self._each(lambda gate, own: gate.log_shares(own, len(self.active)), params.gate)
+        return _table(self._log_first(params), moves)
+
+    def _log_first(self, params: GatedParams) -> Array:
         first = self.first.log_shares(params.first, len(self.active))
-        if self.first.fixed is not None:
-            first = jnp.where(self.first.fixed == 0, IMPOSSIBLE, first)
-        if inputs is None:
-            moves = self._each(lambda gate, own: gate.log_shares(own, len(first)), params.gate)
-        else:
-            moves, first = self._each(lambda gate, own: gate.log_weights(own, inputs), params.gate), first[:, None]
-        return jnp.maximum(jnp.concatenate([jnp.broadcast_to(first, moves[:1].shape), moves]), IMPOSSIBLE)
+        return first if self.first.fixed is None else jnp.where(self.first.fixed == 0, IMPOSSIBLE, first)
 
     def sums(self, about: GatedParams, inputs: Tree, counts: Array) -> Stats:
         """The statistics of a tile, from its (k + 1, k, t) weighted counts."""
@@ -132,3 +135,7 @@ class GatedChain(Node, Informed):
     def take(self, params: GatedParams, index: Array) -> GatedParams:
         moves = jax.vmap(lambda own: self.gate.take(own, index))(jax.tree.map(lambda leaf: leaf[index], params.gate))
         return GatedParams(self.first.take(params.first, index), moves)
+
+
+def _table(first: Array, moves: Array) -> Array:
+    return jnp.maximum(stack(jnp.broadcast_to(first, moves.shape[1:]), moves), IMPOSSIBLE)

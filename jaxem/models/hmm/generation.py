@@ -10,7 +10,7 @@ from jaxem.data.arrays import Data
 from jaxem.models.distributions import MixtureDistribution
 from jaxem.models.hmm.recursions import look_back
 from jaxem.models.hmm.sequences import Length, flatten, for_each_step, length_of, unflatten
-from jaxem.numerics.pytree import Tree, float_type
+from jaxem.numerics.pytree import Tree, float_type, same_shapes
 from jaxem.protocols.distribution import Distribution
 
 
@@ -83,12 +83,13 @@ def _by_step(model: Any, params: Tree, inputs: Tree) -> Tree:
     shape, dtype = jax.tree.leaves(inputs)[0].shape[:2], float_type(params)
     inputs = model.gate.observe(flatten(inputs), dtype)
     blank = jax.eval_shape(lambda: model.mixer.blank(inputs, dtype, jax.random.key(0)))
-    if jax.tree.map(jnp.shape, blank) != jax.tree.map(jnp.shape, params.mixing):
+    if not same_shapes(blank, params.mixing):
         raise ValueError("The gate's inputs in given must have the columns of those that it was fitted to.")
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), unflatten(inputs, *shape))
 
 
 def _table(model: Any, params: Tree, inputs: Tree) -> Array:
     """(k + 1, k, n or 1) the chain's log probabilities at one step."""
-    table = model.mixer.log_probs(params.mixing, inputs)
-    return table[..., None] if inputs is None else table
+    if inputs is None:
+        return model.mixer.log_probs(params.mixing)[..., None]
+    return model.mixer.log_weights(params.mixing, inputs)

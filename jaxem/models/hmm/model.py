@@ -162,10 +162,10 @@ class HMM(Components):
         return super().read(sequences.stack_listed(self.family, data))
 
     def observe(self, data: Data, dtype: Any) -> Data:
-        return sequences.observe(self.family, self.gate, self.k, data, dtype)
+        return sequences.observe(self.family, self.k, data, dtype, self.gate)
 
     def row_faults(self, data: Data) -> Faults:
-        return sequences.faults(self.family, self.gate, self.active[: self.k], data)
+        return sequences.faults(self.family, self.active[: self.k], data, self.gate)
 
     def step_width(self, x: Tree, inputs: Tree) -> int:
         """Roughly how many numbers the family and the gate hold for each step, from some steps' x and inputs."""
@@ -181,7 +181,7 @@ class HMM(Components):
         return length_of(data.x) * (4 * self._recursion_width + self.step_width(*step))
 
     def padded(self, data: Data, slack: Slack) -> Padded:
-        return sequences.padded(data, slack)
+        return sequences.padded(data, slack, packs=True)
 
     def cells(self, tile: Tile) -> Tree:
         return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -2).reshape(*leaf.shape[1:-1], -1), tile.x)
@@ -299,7 +299,7 @@ class HMM(Components):
 
     def log_table(self, params: HMMParams, rows: Sequences, inputs: Tree = None) -> Array:
         """The chain's (k + 1, k) table of logs; (k + 1, k, t) for a tile of a gate's inputs."""
-        table = self.mixer.log_probs(params.mixing, inputs)
+        table = self.mixer.log_probs(params.mixing) if inputs is None else self.mixer.log_weights(params.mixing, inputs)
         if not rows.any_first:
             return table
         even = jax.nn.log_softmax(jnp.where(self.active[: self.k], 0, IMPOSSIBLE).astype(table.dtype))

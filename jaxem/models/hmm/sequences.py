@@ -106,14 +106,14 @@ def stack_listed(family: Family, data: Any) -> Any:
     return pad([family.read(part) for part in data])
 
 
-def observe(family: Family, gate: Gate | None, k: int, data: Data, dtype: Any) -> Data:
+def observe(family: Family, k: int, data: Data, dtype: Any, gate: Gate | None = None) -> Data:
     """`Data` with x (n, t, ...), int32 lengths, and padded steps that copy the first step."""
     if data.gate is not None and gate is None:
         raise ValueError("The data have gate inputs, but the HMM has no gate. Give it gate=jaxem.LinearGate().")
     if data.gate is None and gate is not None:
         raise ValueError(f"{type(gate).__name__} has no inputs. Pass jaxem.Data(x, gate=inputs).")
     if isinstance(steps := data.lengths, Steps):
-        whole = observe(family, gate, k, _whole_rows(data), dtype)
+        whole = observe(family, k, _whole_rows(data), dtype, gate)
         return whole.replace(lengths=steps.replace(weights=steps.weights.astype(dtype)))
     num_rows(Data(data.x))
     if not _is_batch(data):
@@ -143,8 +143,11 @@ def _whole_rows(data: Data) -> Data:
     return data.replace(lengths=jnp.full(n, length, jnp.int32))
 
 
-def padded(data: Data, slack: Slack) -> Padded:
-    """Concrete sequences, with their number and their length padded to one of a few sizes each."""
+def padded(data: Data, slack: Slack, packs: bool = False) -> Padded:
+    """Concrete sequences, with their number and their length padded to one of a few sizes each.
+
+    If the model `packs`, very unequal ones are laid end to end instead.
+    """
     num_rows(Data(data.x))
     data = data if _is_batch(data) else _as_batch(data)
     shapes = {leaf.shape[:2] for leaf in jax.tree.leaves((data.x, data.labels, data.gate))}
@@ -153,7 +156,7 @@ def padded(data: Data, slack: Slack) -> Padded:
     (n, length), by_step = shape, data.weights is not None and data.weights.shape == shape and data.lengths is None
     if data.lengths is not None and not np.all(np.asarray(data.lengths) <= length):
         return Padded(data)
-    if slack is not Slack.STEPS and (tight := packed(_from_step_weights(data) if by_step else data, shape)):
+    if packs and slack is not Slack.STEPS and (tight := packed(_from_step_weights(data) if by_step else data, shape)):
         return tight
     if not by_step:
         weights = np.ones(n, np.float32) if data.weights is None else data.weights
@@ -166,7 +169,7 @@ def padded(data: Data, slack: Slack) -> Padded:
     return Padded(jax.tree.map(lambda leaf: resized(leaf, added), data), shape, added)
 
 
-def faults(family: Family, gate: Gate | None, active: Array, data: Data) -> Faults:
+def faults(family: Family, active: Array, data: Data, gate: Gate | None = None) -> Faults:
     """The bad sequences of data that `observe` returned."""
     data = _whole_rows(data) if isinstance(data.lengths, Steps) else data
     n, length = len(data.lengths), length_of(data.x)
