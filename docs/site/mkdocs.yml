@@ -43,6 +43,7 @@ nav:
       - families.md
       - mixtures.md
       - hmm.md
+      - state_space.md
       - custom.md
       - models.md
   - Going further:

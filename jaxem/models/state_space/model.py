@@ -307,7 +307,7 @@ class StateSpace(Model):
         return subspace_start(rows.data(), self.dim, constraints, number, key, rows.axis_name)
 
     def _sizes(self, rows: Series) -> Sizes:
-        inputs, x = split(jax.eval_shape(rows.data).x)
+        inputs, x = jax.eval_shape(lambda: split(rows.data().x))
         return Sizes(self.dim, x.shape[2], inputs.shape[2])
 
     def check(self, params: Tree, rows: Any) -> None:
