@@ -18,7 +18,11 @@ def problem(n, length, d, order, k):
     rng = np.random.default_rng(0)
     coefficients = 0.1 / d**0.5 * rng.normal(size=(k, order, d, d))
     coefficients[:, 0] += 0.7 * np.linalg.qr(rng.normal(size=(k, d, d)))[0]
-    values = {"intercept": rng.normal(size=(k, d)), "coefficients": coefficients, "covariance": np.tile(np.eye(d), (k, 1, 1))}
+    values = {
+        "intercept": rng.normal(size=(k, d)),
+        "coefficients": coefficients,
+        "covariance": np.tile(np.eye(d), (k, 1, 1)),
+    }
     start = {"initial": np.full(k, 1 / k), "transition": 0.95 * np.eye(k) + 0.05 / k, "components": values}
     model = jaxem.HMM(jaxem.Autoregression(order), k)
     x = jaxem.sample(model, model.params(**start), n, key=jax.random.key(0), given=length)[0]

@@ -4,8 +4,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from jaxem.data.arrays import Derived
-from jaxem.data.arrays import Data
+from jaxem.data.arrays import Data, Derived
 from jaxem.fitting.fit import fit, make_plan
 from jaxem.fitting.result import Result
 from jaxem.numerics.pytree import Node, Tree, static

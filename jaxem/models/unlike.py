@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxem.data.arrays import Derived
 from jaxem.numerics.checks import Faults
-from jaxem.numerics.pytree import Node, Stats, Tree, cast, float_type
+from jaxem.numerics.pytree import Stats, Tree, cast, float_type
 from jaxem.numerics.user_code import as_value_tree
 from jaxem.protocols.family import Estimate, Family, Kernel, Values
 

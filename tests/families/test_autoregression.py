@@ -129,7 +129,9 @@ def test_draws_keep_the_first_steps_and_follow_the_dynamics(rng, key):
 def test_a_mixture_of_whole_series_of_unequal_length(covariance, rng, x64):
     x, lengths = simulate(rng, np.tile(np.arange(8)[:, None] % 2, 30)), rng.integers(10, 31, 8)
     series, model = [row[:t] for row, t in zip(x, lengths, strict=True)], Mixture(Autoregression(2, covariance), 2)
-    params = model.params(weights=[0.5, 0.5], components=VALUES | ({} if covariance == "full" else {"covariance": np.eye(2)}))
+    params = model.params(
+        weights=[0.5, 0.5], components=VALUES | ({} if covariance == "full" else {"covariance": np.eye(2)})
+    )
     if covariance == "full":
         expected = [special.logsumexp(log_densities(row).sum(0), b=0.5) for row in series]
         assert_allclose(jaxem.log_prob(model, params, series), expected)

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.data.arrays import Derived
 from jaxem.families.gaussian.structures import NAMES, Structure
 from jaxem.families.gaussian.values import out_of_range
+from jaxem.families.regression.lags import CarefulKernel, FastKernel, Lagged, lagged
 from jaxem.families.regression.least_squares import LeastSquares
-from jaxem.families.regression.lines import Lines, ResidualKernel, Residuals
+from jaxem.families.regression.lines import Lines
 from jaxem.numerics.checks import Faults, as_matrix, one_of, positive_integer
 from jaxem.numerics.dynamics import Dynamics
 from jaxem.numerics.pytree import Stats, Tree, epsilon, static
@@ -34,45 +34,6 @@ class AutoregressionParams(Lines):
     def like(cls, lines: Lines) -> "AutoregressionParams":
         k, d, p = lines.coefficients.shape
         return cls(**vars(lines) | {"coefficients": lines.coefficients.reshape(k, d, p // d, d).swapaxes(1, 2)})
-
-
-class Lagged(Derived):
-    """Steps of series, each with the ones before it.
-
-    Attributes:
-        raw: (d,) the step itself.
-        past: (order · d,) the steps before it, the latest first. NaN before the series begins.
-        modelled: 1 if the step gets a density, and 0 if the likelihood is conditional on it.
-    """
-
-    past: Array
-    modelled: Array
-
-
-class SeriesKernel(Kernel):
-    """Its rows are `Lagged` steps, or whole series, over whose steps it adds."""
-
-    family: "Autoregression"
-    lines: ResidualKernel
-
-    def view(self, x: Lagged | Array) -> tuple[Residuals, int]:
-        if not isinstance(x, Lagged):
-            lagged, rows = self.family.lagged(x), x.shape[-1]
-            steps = jax.tree.map(lambda leaf: lax.collapse(jnp.moveaxis(leaf, 0, -2), leaf.ndim - 2), lagged)
-        else:
-            steps, rows = x, len(x.modelled)
-        modelled = steps.modelled[None] > 0
-        return self.lines.view((jnp.where(modelled, steps.past, 0), jnp.where(modelled, steps.raw, jnp.nan))), rows
-
-    def log_prob(self, view: tuple[Residuals, int]) -> Array:
-        log_prob = self.lines.log_prob(view[0])
-        return log_prob.reshape(len(log_prob), -1, view[1]).sum(1)
-
-    def sums(self, view: tuple[Residuals, int], q: Array) -> Stats:
-        return self.lines.sums(view[0], jnp.tile(q, (1, len(view[0].seen) // view[1]))) | {"count": q.sum(1)}
-
-    def rounding_error(self) -> Array:
-        return self.lines.rounding_error()
 
 
 class Autoregression(LeastSquares, Recurrent):
@@ -107,10 +68,17 @@ class Autoregression(LeastSquares, Recurrent):
         return Structure.named(self.covariance)
 
     def kernel(self, params: AutoregressionParams) -> Kernel:
-        return SeriesKernel(self, self.residual_kernel(params))
+        return CarefulKernel(self.order, self.history, self.residual_kernel(params))
+
+    def fast_kernel(self, params: Tree, log_weights: Array, precise: bool) -> tuple[Kernel, Array] | None:
+        if {"intercept", "coefficients"} & set(self.fixed or {}) or (self.missing and params.intercept.shape[1] > 1):
+            return None
+        return FastKernel.of(self.order, self.history, params.lines, log_weights)
 
     def width(self, x: Lagged | Array, k: int) -> int:
-        return _steps_in_row(x) * self.lines_width(self.order * _columns(x), _columns(x), k)
+        d, size = _columns(x), (self.order + 1) * _columns(x)
+        each = self.lines_width(size - d, d, k) if self.missing or self.fixed else k * (d + 1) + size * (size + 5) // 2
+        return _steps_in_row(x) * each
 
     # Time.
 
@@ -121,23 +89,11 @@ class Autoregression(LeastSquares, Recurrent):
     def holding_back(self, steps: int) -> "Autoregression":
         return self if steps == self.history else self.replace(hold_back=steps)
 
-    def lagged(self, x: Array, position: Array | None = None) -> Lagged:
-        """From (t, d, n) series, with the rows last. Several may lie end to end, each step at its (t, n) `position`."""
-        position = jnp.arange(len(x))[:, None] if position is None else position
-
-        def earlier(lag: int) -> Array:
-            shifted = jnp.pad(x, [(lag, 0), (0, 0), (0, 0)])[: len(x)]
-            return jnp.where(position[:, None] >= lag, shifted, jnp.nan)
-
-        lags = [earlier(lag) for lag in range(1, self.history + 1)]
-        modelled = ~jnp.isnan(jnp.concatenate(lags, 1)).any(1) & ~jnp.isnan(x).all(1)
-        return Lagged(x, jnp.concatenate(lags[: self.order], 1), modelled.astype(x.dtype))
-
     def with_history(self, x: Tree, position: Array, dtype: Any) -> Lagged:
         if isinstance(x, Lagged):
             return x
-        lagged = self.lagged(jnp.moveaxis(self.observe(x, dtype), 0, -1), position.T)
-        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), lagged)
+        steps = lagged(jnp.moveaxis(self.observe(x, dtype), 0, -1), self.order, self.history, position.T)
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), steps)
 
     def dynamics(self, params: AutoregressionParams) -> Dynamics:
         return Dynamics(params.intercept, params.lines.coefficients, params.cholesky)
@@ -149,8 +105,8 @@ class Autoregression(LeastSquares, Recurrent):
         """All steps, one a row."""
         if isinstance(x, Lagged):
             return x
-        lagged = self.with_history(x, jnp.arange(x.shape[1])[None], x.dtype)
-        return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), lagged)
+        steps = self.with_history(x, jnp.arange(x.shape[1])[None], x.dtype)
+        return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), steps)
 
     # Observations.
 
@@ -224,9 +180,7 @@ class Autoregression(LeastSquares, Recurrent):
         if len(i) > _MOST_CORRELATIONS:
             i, j = j[: self.order * d] % d, j[: self.order * d]
         count = total(known.astype(move.dtype))
-        mean, squares, products = (
-            total(cells) / count for cells in (columns, columns**2, move[:, i] * past[:, j])
-        )
+        mean, squares, products = (total(cells) / count for cells in (columns, columns**2, move[:, i] * past[:, j]))
         spread = jnp.sqrt(jnp.maximum(squares - mean**2, 16 * epsilon(squares) * squares))
         correlation = (products - mean[:, i] * mean[:, d + j]) / (spread[:, i] * spread[:, d + j])
         points = jnp.column_stack([mean[:, d : 2 * d], jnp.log(spread[:, :d]), correlation])

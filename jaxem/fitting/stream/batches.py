@@ -100,7 +100,7 @@ class Reader:
 
     def _check(self, shapes: Data) -> None:
         form = {name: field for name, field in vars(shapes).items() if field is not None}
-        if self.form not in (None, form):
+        if self.form is not None and jax.tree.flatten(self.form) != jax.tree.flatten(form):
             raise ValueError(f"its width has changed. Its rows have the shapes {form}, but earlier ones {self.form}.")
         self.form = form
 

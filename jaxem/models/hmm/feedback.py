@@ -56,10 +56,10 @@ class SwitchingForecast(MixtureDistribution):
         """From the sequences' (n, k) last states, and (n or 1, steps, k, k) moves into the coming steps."""
         last = jax.tree.map(lambda leaf: leaf[jnp.arange(len(leaf)), data.lengths - 1], data.x)
         transitions = jnp.broadcast_to(jnp.exp(log_transitions), (len(log_states), *log_transitions.shape[1:]))
-        outlook = Outlook(family.dynamics(params), family.next_past(last), jnp.exp(log_states), transitions)
+        outlook = Outlook(family.dynamics(params.components), family.next_past(last), jnp.exp(log_states), transitions)
         weights, *normals = jax.vmap(outlook.dynamics.project)(outlook.past, outlook.states, outlook.transitions)
         log_weights = jnp.where(weights > 0, jnp.log(jnp.where(weights > 0, weights, 1)), -jnp.inf)
-        return cls(family, outlook, log_weights, tuple(normals))
+        return cls(family, outlook, log_weights, tuple(normals), names=tuple(params.column_names.items()))
 
     def _shown(self) -> dict[str, Tree]:
         return {"batch_shape": self.batch_shape, "event_shape": self.event_shape}

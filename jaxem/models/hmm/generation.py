@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxem.data.arrays import Data
 from jaxem.models.distributions import MixtureDistribution
+from jaxem.models.hmm.feedback import SwitchingForecast
 from jaxem.models.hmm.recursions import look_back
 from jaxem.models.hmm.sequences import Length, flatten, for_each_step, length_of, unflatten
 from jaxem.numerics.pytree import Tree, float_type, same_shapes
@@ -34,12 +35,20 @@ def sample(model: Any, params: Tree, n: int, key: Array, given: Tree) -> tuple[T
     which, what = jax.random.split(key)
     uniform = jax.random.uniform(which, (length, n), float_type(params))
     z = lax.scan(move, jnp.full(n, -1, jnp.int32), (uniform, _by_step(model, params, inputs)))[1].T
+    if model.family.history:
+        given = jnp.full((1, length), jnp.nan) if given is None else given
+        return model.family.sample(params.components, z, what, given), z
     return unflatten(model.family.sample(params.components, z.reshape(-1), what, flatten(given)), n, length), z
 
 
-def forecast(model: Any, params: Tree, last: Array, steps: int, given: Tree) -> Distribution:
-    """From the (n, k) log probabilities of the last states."""
+def forecast(model: Any, params: Tree, data: Data, last: Array, steps: int, given: Tree) -> Distribution:
+    """From the (n, k) log probabilities of the last states of the data."""
     given, inputs = for_each_step(_parted(model, given), len(last), steps)
+    if model.family.history:
+        tables = lax.scan(
+            lambda _, inputs: (None, _table(model, params, inputs)), None, _by_step(model, params, inputs), length=steps
+        )[1]
+        return SwitchingForecast.of(model.family, params, data, last, jnp.moveaxis(tables[:, 1:], 3, 0))
 
     def advance(states: Array, inputs: Tree) -> tuple[Array, Array]:
         states = jax.nn.log_softmax(look_back(states, _table(model, params, inputs))[1], 0)

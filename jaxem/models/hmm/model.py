@@ -18,6 +18,7 @@ from jaxem.models.components import Components, checked_components
 from jaxem.models.gates import ConstantGate
 from jaxem.models.hmm import generation, sequences
 from jaxem.models.hmm.chain import NAMES, Chain, ChainParams, read_prior, read_table
+from jaxem.models.hmm.feedback import refuse_nested
 from jaxem.models.hmm.gated import GatedChain, GatedParams
 from jaxem.models.hmm.layout import sequences_per_tile
 from jaxem.models.hmm.mixtures import Mixtures
@@ -97,6 +98,7 @@ class HMM(Components):
         if isinstance(self.family, Mixture):
             self._set(family=Mixtures(self.family))
         super().__post_init__()
+        refuse_nested(self.family)
         if self.m > 1 and self.num_active is not None:
             raise ValueError("An HMM whose states emit from mixtures takes no num_active.")
         if not isinstance(self.gate, Gate | None):
@@ -394,4 +396,4 @@ class HMM(Components):
         return self._log_filtered(params, rows)[jnp.arange(rows.size), rows.data().lengths - 1]
 
     def forecast(self, params: HMMParams, rows: Any, steps: int, given: Tree) -> Distribution:
-        return generation.forecast(self, params, self.last_states(params, rows), steps, given)
+        return generation.forecast(self, params, rows.data(), self.last_states(params, rows), steps, given)

@@ -12,7 +12,7 @@ from jaxem.data.arrays import Data, num_rows, pad
 from jaxem.data.padding import Padded, Slack, resized, round_up
 from jaxem.data.rows import Rows
 from jaxem.models import labels
-from jaxem.models.hmm.packing import Steps, packed
+from jaxem.models.hmm.packing import Steps, packed, steps_of
 from jaxem.numerics.checks import Faults
 from jaxem.numerics.control import array_module, is_concrete
 from jaxem.numerics.pytree import Node, Tree, static
@@ -113,7 +113,7 @@ def observe(family: Family, k: int, data: Data, dtype: Any, gate: Gate | None = 
     if data.gate is None and gate is not None:
         raise ValueError(f"{type(gate).__name__} has no inputs. Pass jaxem.Data(x, gate=inputs).")
     if isinstance(steps := data.lengths, Steps):
-        whole = observe(family, k, _whole_rows(data), dtype, gate)
+        whole = observe(family, k, _whole_rows(_with_history(family, data, dtype)), dtype, gate)
         return whole.replace(lengths=steps.replace(weights=steps.weights.astype(dtype)))
     num_rows(Data(data.x))
     if not _is_batch(data):
@@ -132,9 +132,15 @@ def observe(family: Family, k: int, data: Data, dtype: Any, gate: Gate | None = 
     if data.labels is not None and data.labels.shape not in (shape, (*shape, k)):
         raise ValueError(f"labels must have shape (n, t) = {shape} or (n, t, {k}), but have {data.labels.shape}.")
     data = data.replace(lengths=jnp.full(n, length, jnp.int32)) if data.lengths is None else _fill_padding(data)
+    data = _with_history(family, data, dtype)
     known = None if data.labels is None else data.labels.astype(dtype)
     x, inputs = family.observe(flatten(data.x), dtype), gate and gate.observe(flatten(data.gate), dtype)
     return data.replace(x=unflatten(x, n, length), labels=known, gate=unflatten(inputs, n, length))
+
+
+def _with_history(family: Any, data: Data, dtype: Any) -> Data:
+    """The steps with the earlier ones that their emissions depend on, so that they can be laid out in any order."""
+    return data.replace(x=family.with_history(data.x, steps_of(data).position, dtype)) if family.history else data
 
 
 def _whole_rows(data: Data) -> Data:
