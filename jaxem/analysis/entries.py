@@ -13,6 +13,7 @@ from jaxem.protocols.components import ComponentModel
 from jaxem.protocols.family import Values
 
 _SYMMETRIC = ("covariance", "scale")
+_SLOPES = (jax.tree_util.DictKey("coefficients"),)
 _LEADING = {jax.tree_util.DictKey("mean"), jax.tree_util.DictKey("intercept")}
 
 
@@ -35,6 +36,7 @@ def entries(model: ComponentModel, values: Values, errors: Values, data: Data) -
     found: list[Entry] = []
     for top in sorted(values, key=lambda top: top == "components"):
         leaves = zip(jax.tree.leaves_with_path(values[top]), jax.tree.leaves(errors[top]), strict=True)
+        lines = {path[:-1] for path, _ in jax.tree.leaves_with_path(values[top]) if path[-1:] == _SLOPES}
         for (path, value), error in sorted(leaves, key=lambda leaf: _place(leaf[0][0])):
             keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
             if top != "components":
@@ -45,6 +47,8 @@ def entries(model: ComponentModel, values: Values, errors: Values, data: Data) -
                 parts, first, keys, axis = zip([value], [error], strict=True), int(keys[0]), keys[1:], _axis_of(data.x)
             else:
                 parts, first, axis = zip(value, error, strict=True), 0, _axis_of_part(model, data.x, keys[:-1])
+            if path[:-1] in lines and path[-1:] != _SLOPES and not is_frame(data.x):
+                axis = _Axis()  # the covariates' names do not suit a value with an entry for each response
             for j, (own, own_error) in enumerate(parts, first):
                 found += (Entry(j, *rest) for rest in _numbers(keys, own, own_error, axis))
     return sorted(found, key=lambda entry: entry.component)
@@ -72,15 +76,16 @@ def _axis_of_part(model: ComponentModel, x: Any, keys: list[str]) -> _Axis:
 
 def _numbers(keys: list[str], value: np.ndarray, error: np.ndarray, axis: _Axis) -> Iterator[tuple[str, float, float]]:
     """The name, value and error of each entry of one component's array."""
-    named = np.shape(value)[:1] == (len(axis.names),)
     last = keys[-1] if keys else ""
+    columns = np.ndim(value) - 1 if last == "coefficients" else 0  # the axis that the names belong to
+    named = np.shape(value)[columns : columns + 1] == (len(axis.names),)
     square = np.ndim(value) == 2 and value.shape == value.T.shape
     symmetric = square and last in _SYMMETRIC and np.allclose(value, value.T)
     for index in np.ndindex(np.shape(value)):
-        labels = [axis.names[i] if named and (n == 0 or symmetric) else str(i) for n, i in enumerate(index)]
+        labels = [axis.names[i] if named and (n == columns or symmetric) else str(i) for n, i in enumerate(index)]
         if len(index) == 2:
             i, j = index
-            levels = axis.levels[i] if named and axis.levels else None
+            levels = axis.levels[i] if named and axis.levels and not columns else None
             structural = (symmetric or last == "probs") and value[i, j] == error[i, j] == 0
             if structural or (symmetric and j < i) or (levels and j >= len(levels)):
                 continue

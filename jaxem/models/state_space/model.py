@@ -53,6 +53,8 @@ class Series(Sequences):
 class _Cells:
     """Reads and checks the time steps, as a family does for an HMM."""
 
+    history = 0
+
     def __init__(self, missing: bool) -> None:
         self.missing = missing
 
