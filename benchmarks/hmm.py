@@ -1,4 +1,4 @@
-"""One iteration of Baum-Welch with Gaussian emissions, beside hmmlearn and dynamax."""
+"""One iteration of Baum-Welch beside hmmlearn and dynamax, and the cost of sequences of very unequal length."""
 
 import logging
 
@@ -6,54 +6,70 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from dynamax.hidden_markov_model import GaussianHMM as DynamaxHMM
-from hmmlearn.hmm import GaussianHMM
+from dynamax.hidden_markov_model import GaussianMixtureHMM
+from hmmlearn.hmm import GMMHMM, GaussianHMM
 
 import jaxem
 from benchmarks.timing import per_iteration, table, warm
 
-# Sequences, steps, columns, states, and the target against hmmlearn. Against dynamax it is 2 throughout.
+# Sequences, steps, columns, states, components in a state, and the targets against hmmlearn and dynamax.
 GRID = [
-    (1, 100_000, 1, 2, 3),
-    (1, 100_000, 4, 8, 3),
-    (200, 200, 1, 2, 10),
-    (400, 300, 5, 7, 10),
-    (1, 100_000, 2, 64, None),
-    (200, 300, 2, 64, None),
+    (1, 100_000, 1, 2, 1, 3, 3),
+    (1, 100_000, 4, 8, 1, 3, 3),
+    (200, 200, 1, 2, 1, 10, 3),
+    (400, 300, 5, 7, 1, 10, 3),
+    (1, 100_000, 2, 64, 1, None, 3),
+    (200, 300, 2, 64, 1, None, 3),
 ]
-PEER_WORK = 400_000  # steps times states; a peer's time is linear in the steps, so more than this is scaled
+MIXTURES = [
+    (1, 50_000, 1, 2, 2, 10, 2),
+    (1, 50_000, 4, 5, 3, 10, 2),
+    (200, 200, 5, 4, 4, 10, 2),
+]
+PEER_WORK = 400_000  # steps times components; a peer's time is linear in the steps, so more than this is scaled
 
 
-def problem(n, length, d, k):
+def problem(n, length, d, k, m=1):
     """Float32 sequences from a sticky chain with overlapping emissions, and a start near it."""
     rng = np.random.default_rng(0)
-    mean = rng.normal(size=(k, d)) * 1.5 * k ** (1 / d) / d**0.5
+    mean = rng.normal(size=(k * m, d)) * 1.5 * (k * m) ** (1 / d) / d**0.5
     last_switch = np.maximum.accumulate(np.where(rng.random(n * length) < 0.05, np.arange(n * length), 0))
     z = rng.integers(k, size=n * length)[last_switch].reshape(n, length)
-    start = {
-        "initial": np.full(k, 1 / k),
-        "transition": 0.8 * np.eye(k) + 0.2 / k,
-        "components": {"mean": mean + 0.3 * rng.normal(size=(k, d)), "covariance": np.tile(np.eye(d), (k, 1, 1))},
-    }
+    components = {"mean": mean + 0.3 * rng.normal(size=mean.shape), "covariance": np.tile(np.eye(d), (k * m, 1, 1))}
+    if m > 1:
+        z = m * z + rng.integers(m, size=z.shape)
+        by_state = jax.tree.map(lambda value: value.reshape(k, m, *value.shape[1:]), components)
+        components = {"weights": np.full((k, m), 1 / m), "components": by_state}
+    start = {"initial": np.full(k, 1 / k), "transition": 0.8 * np.eye(k) + 0.2 / k, "components": components}
     return jax.tree.map(np.float32, (mean[z] + rng.normal(size=(n, length, d)), start))
 
 
+def parts(start):
+    """The (k, m) weights within the states, or None; and the normal components."""
+    components = start["components"]
+    return components.get("weights"), components.get("components", components)
+
+
 def with_jaxem(x, start):
-    model, x = jaxem.HMM(jaxem.Gaussian(), len(start["initial"])), jnp.asarray(x)
+    weights = parts(start)[0]
+    family = jaxem.Gaussian() if weights is None else jaxem.Mixture(jaxem.Gaussian(), weights.shape[1])
+    model = jaxem.HMM(family, len(start["initial"]))
     options = {"init": model.params(**start), "algorithm": jaxem.EM(), "tol": 0}
     return per_iteration(lambda steps: jaxem.fit(model, x, max_steps=steps, **options))
 
 
 def with_hmmlearn(x, start):
     """Scaling is its faster implementation. For one column "diag" is the same model as "full", and faster."""
-    (n, length, d), components = x.shape, start["components"]
+    (n, length, d), k, (weights, normals) = x.shape, len(start["initial"]), parts(start)
+    options = {"covariance_type": "diag" if d == 1 else "full", "init_params": "", "implementation": "scaling"}
 
     def run(steps):
-        kind = "diag" if d == 1 else "full"
-        model = GaussianHMM(
-            len(start["initial"]), kind, n_iter=steps, tol=-np.inf, init_params="", implementation="scaling"
-        )
-        model.startprob_, model.transmat_, model.means_ = start["initial"], start["transition"], components["mean"]
-        model.covars_ = components["covariance"][:, 0] if d == 1 else components["covariance"]
+        model = (GaussianHMM if weights is None else GMMHMM)(k, n_iter=steps, tol=-np.inf, **options)
+        if weights is not None:
+            model.n_mix, model.weights_ = weights.shape[1], weights
+            model._init = lambda *_, init=model._init: init(x[0, :200], [200])  # its k-means is no part of a step
+        model.startprob_, model.transmat_, model.means_ = start["initial"], start["transition"], normals["mean"]
+        model.covars_ = normals["covariance"][..., 0] if d == 1 else normals["covariance"]
         model.fit(x.reshape(-1, d), [length] * n)
 
     return per_iteration(run, 0.1, 1)
@@ -61,13 +77,15 @@ def with_hmmlearn(x, start):
 
 def with_dynamax(x, start):
     """The step of its `fit_em`, compiled once; `fit_em` itself compiles at every call."""
-    model, x = DynamaxHMM(len(start["initial"]), x.shape[2]), jnp.asarray(x)
-    start = jax.tree.map(jnp.asarray, start)
+    x, start = jax.tree.map(jnp.asarray, (x, start))
+    k, d, (weights, normals) = len(start["initial"]), x.shape[2], parts(start)
+    model = DynamaxHMM(k, d) if weights is None else GaussianMixtureHMM(*weights.shape, d)
     params, properties = model.initialize(
         initial_probs=start["initial"],
         transition_matrix=start["transition"],
-        emission_means=start["components"]["mean"],
-        emission_covariances=start["components"]["covariance"],
+        emission_means=normals["mean"],
+        emission_covariances=normals["covariance"],
+        **({} if weights is None else {"emission_weights": weights}),
     )
     state = model.initialize_m_step_state(params, properties)
 
@@ -80,21 +98,31 @@ def with_dynamax(x, start):
 
 
 def iterations(grid):
-    for n, length, d, k, target in grid:
-        x, start = problem(n, length, d, k)
-        share = min(1, PEER_WORK / (n * length * k))
+    for n, length, d, k, m, *targets in grid:
+        x, start = problem(n, length, d, k, m)
+        share = min(1, PEER_WORK / (n * length * k * m))
         part = x[: round(share * n)] if n > 1 else x[:, : round(share * length)]
-        ours = with_jaxem(x, start)
+        ours = with_jaxem(jnp.asarray(x), start)
         peers = [peer(part, start) * x.size / part.size for peer in (with_hmmlearn, with_dynamax)]
-        name = f"{n:,} of {length:,} × {d}, {k} states" + (" *" if share < 1 else "")
-        yield [name, 1e3 * ours, *(1e3 * peer for peer in peers), peers[0] / ours, target, peers[1] / ours, 2]
+        name = f"{n:,} of {length:,} × {d}, {k} states" + (f" of {m}" if m > 1 else "") + (" *" if share < 1 else "")
+        ratios = peers[0] / ours, targets[0], peers[1] / ours, targets[1]
+        yield [name, 1e3 * ours, *(1e3 * peer for peer in peers), *ratios]
 
 
-def main(grid=GRID):
+def unequal():
+    """The same steps as sequences of one length, and as one long sequence among many short ones."""
+    x, start = problem(1, 100_000, 2, 4)
+    for name, lengths in ("100 of 1,000", [1000] * 100), ("1 of 50,000 and 1,000 of 50", [50_000] + [50] * 1000):
+        yield [name, 1e3 * with_jaxem(np.split(x[0], np.cumsum(lengths)[:-1]), start)]
+
+
+def main(grid=GRID, mixtures=MIXTURES):
     logging.getLogger("hmmlearn").setLevel(logging.ERROR)
     header = ["sequences", "jaxem", "hmmlearn", "dynamax", "ratio, hmmlearn", "target", "ratio, dynamax", "target"]
     table("One iteration with full covariances on float32 data, ms", header, iterations(grid))
+    table("The same with a mixture in each state, ms", header, iterations(mixtures))
     print("\n\\* The peers ran on part of the steps, and their times are scaled. hmmlearn computes in float64.")
+    table("One iteration on 100,000 steps × 2 with 4 states, ms", ["sequences", "jaxem"], unequal())
 
 
 if __name__ == "__main__":

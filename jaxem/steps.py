@@ -104,7 +104,7 @@ def forecast(model: Model, params: Tree, data: Any, steps: int, *, given: Any = 
     `given` holds what the model conditions on at those steps, such as covariates or inputs.
     """
     forecasts, given = _forecast(positive_integer(steps, "steps")), as_arrays(given, "given")
-    model = require_rows(model, "forecast")
+    require_rows(model, "forecast").check_given(given)
     return call(forecasts, model, params, data, given, use=Use.EACH, pads=model.sequential, slack=Slack.STEPS)
 
 

@@ -157,24 +157,49 @@ def pad(datasets: Sequence[Any]) -> Data:
     Array([[1., 1., 1.],
            [1., 0., 0.]], dtype=float32)
     """
+    return jax.tree.map(jnp.asarray, _stack(_with_weights(_as_parts(datasets))))
+
+
+def stacked(sequences: Sequence[Any]) -> Data:
+    """`pad`, but with `lengths` in place of a weight for each step, unless the sequences come with such weights.
+
+    The padding is never written, so it takes next to no time and memory.
+    """
+    parts = _as_parts(sequences)
+    lengths = np.array([num_rows(part) for part in parts])
+    if not lengths.all() or any(part.weights is not None for part in parts):
+        return _stack(_with_weights(parts))
+    return _stack(parts).replace(lengths=lengths)
+
+
+def _as_parts(datasets: Sequence[Any]) -> list[Data]:
     named = by_name(list(datasets), {})
     parts = [as_array_data(dataset) for dataset in named]
     if not parts:
         raise ValueError("pad needs at least one dataset, but the list is empty.")
-    sizes = [num_rows(part) for part in parts]
     for dataset, part in zip(named, parts, strict=True):  # a user's `vmap` could no longer tell
+        num_rows(part)
         refuse_destroyed(part, functools.partial(as_array_data, dataset))
-    parts = [
-        part.replace(weights=np.ones(size, np.float32)) if part.weights is None else part
-        for part, size in zip(parts, sizes, strict=True)
+    return parts
+
+
+def _with_weights(parts: list[Data]) -> list[Data]:
+    return [
+        part.replace(weights=np.ones(num_rows(part), np.float32)) if part.weights is None else part for part in parts
     ]
 
-    def stack(*leaves: Any) -> jax.Array:
+
+def _stack(parts: list[Data]) -> Data:
+    def stack(*leaves: Any) -> Any:
         if len(shapes := {leaf.shape[1:] for leaf in leaves}) > 1:
             raise ValueError(f"The datasets must have the same columns, but their rows have shapes {shapes}.")
-        xp: Any = jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) else np
-        widths = [[(0, max(sizes) - len(leaf))] + [(0, 0)] * (leaf.ndim - 1) for leaf in leaves]
-        return jnp.asarray(xp.stack(list(map(xp.pad, leaves, widths))))
+        size, shape = max(map(len, leaves)), shapes.pop()
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return jnp.stack([jnp.pad(leaf, [(0, size - len(leaf))] + [(0, 0)] * len(shape)) for leaf in leaves])
+        whole = np.zeros((len(leaves), size, *shape), np.result_type(*{leaf.dtype for leaf in leaves}))
+        for row, leaf in zip(whole, leaves, strict=True):
+            row[: len(leaf)] = leaf
+        return whole
 
     return jax.tree.map(stack, *parts)
 

@@ -258,6 +258,9 @@ class Model(Node):
         """What `sample` must be given to draw the rows that `observe` returned anew."""
         return None
 
+    def check_given(self, given: Tree) -> None:
+        """Raise `ValueError` for bad values in what a forecast is given. Runs outside `jit`."""
+
     # Data.
 
     def read(self, data: Any) -> Data:

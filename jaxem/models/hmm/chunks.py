@@ -22,14 +22,17 @@ Step = Callable[[Array, Tree], Array]
 _STRETCH = 32  # steps between the checks of whether a repeated chunk has met its earlier course
 
 
-def map_blocks(function: Callable[..., Tree], *inputs: Tree) -> Tree:
-    """`function` of each block of the inputs. Its derivative works a block out again, so it stores little."""
+def map_blocks(function: Callable[..., Tree], *inputs: Tree, at_once: bool = False) -> Tree:
+    """`function` of each block of the inputs: one by one, which holds little memory even for derivatives, or `at_once`.
+
+    XLA vectorises light work badly once it is fused with a loop's reads and writes.
+    """
 
     def visit(own: Tree) -> Tree:
         return function(*jax.tree.map(lambda whole, part: whole if part is None else part, inputs, own))
 
     blocks = jax.tree.map(lambda leaf: None if is_shared(leaf) else leaf, inputs)
-    return lax.map(jax.checkpoint(visit, prevent_cse=False), blocks)
+    return jax.vmap(visit)(blocks) if at_once else lax.map(jax.checkpoint(visit, prevent_cse=False), blocks)
 
 
 def scan(step: Step, guess: Array, inputs: Tree, layout: Layout, *, slack: Any, reverse: bool = False) -> Array:

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.data.arrays import Data
 from jaxem.models.distributions import MixtureDistribution, Normal, Shape
 from jaxem.numerics.dynamics import Dynamics
 from jaxem.numerics.linalg import diagonal
@@ -52,9 +51,8 @@ class SwitchingForecast(MixtureDistribution):
     """
 
     @classmethod
-    def of(cls, family: Recurrent, params: Tree, data: Data, log_states: Array, log_transitions: Array) -> Self:
-        """From the sequences' (n, k) last states, and (n or 1, steps, k, k) moves into the coming steps."""
-        last = jax.tree.map(lambda leaf: leaf[jnp.arange(len(leaf)), data.lengths - 1], data.x)
+    def of(cls, family: Recurrent, params: Tree, last: Tree, log_states: Array, log_transitions: Array) -> Self:
+        """From the sequences' last steps and (n, k) states, and the (n or 1, steps, k, k) moves into the coming steps."""
         transitions = jnp.broadcast_to(jnp.exp(log_transitions), (len(log_states), *log_transitions.shape[1:]))
         outlook = Outlook(family.dynamics(params.components), family.next_past(last), jnp.exp(log_states), transitions)
         weights, *normals = jax.vmap(outlook.dynamics.project)(outlook.past, outlook.states, outlook.transitions)

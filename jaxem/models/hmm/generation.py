@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxem.data.arrays import Data
@@ -11,6 +12,7 @@ from jaxem.models.distributions import MixtureDistribution
 from jaxem.models.hmm.feedback import SwitchingForecast
 from jaxem.models.hmm.recursions import look_back
 from jaxem.models.hmm.sequences import Length, flatten, for_each_step, length_of, unflatten
+from jaxem.numerics.control import runs_now
 from jaxem.numerics.pytree import Tree, float_type, same_shapes
 from jaxem.protocols.distribution import Distribution
 
@@ -41,14 +43,14 @@ def sample(model: Any, params: Tree, n: int, key: Array, given: Tree) -> tuple[T
     return unflatten(model.family.sample(params.components, z.reshape(-1), what, flatten(given)), n, length), z
 
 
-def forecast(model: Any, params: Tree, data: Data, last: Array, steps: int, given: Tree) -> Distribution:
-    """From the (n, k) log probabilities of the last states of the data."""
+def forecast(model: Any, params: Tree, x: Tree, last: Array, steps: int, given: Tree) -> Distribution:
+    """From each sequence's last observation, and the (n, k) log probabilities of its last state."""
     given, inputs = for_each_step(_parted(model, given), len(last), steps)
     if model.family.history:
         tables = lax.scan(
             lambda _, inputs: (None, _table(model, params, inputs)), None, _by_step(model, params, inputs), length=steps
         )[1]
-        return SwitchingForecast.of(model.family, params, data, last, jnp.moveaxis(tables[:, 1:], 3, 0))
+        return SwitchingForecast.of(model.family, params, x, last, jnp.moveaxis(tables[:, 1:], 3, 0))
 
     def advance(states: Array, inputs: Tree) -> tuple[Array, Array]:
         states = jax.nn.log_softmax(look_back(states, _table(model, params, inputs))[1], 0)
@@ -60,6 +62,16 @@ def forecast(model: Any, params: Tree, data: Data, last: Array, steps: int, give
         log_weights = lax.collapse(log_weights[..., None] + family.log_weights(components), 2, 4)
         family, components = family.flat(components)
     return MixtureDistribution(family, components, log_weights, given, names=tuple(params.column_names.items()))
+
+
+def check_inputs(model: Any, given: Tree) -> None:
+    """Raise `ValueError` if the gate's inputs for new steps are concrete, and one is not fit to use."""
+    if model.gate is None or not runs_now(inputs := _parted(model, given)[1]):
+        return
+    for leaf in jax.tree.leaves(inputs):
+        for cause, mask in model.gate.faults(np.ravel(leaf)).items():
+            if (mask := np.asarray(mask)).any():
+                raise ValueError(f"given {cause}, at {list(map(int, np.unravel_index(mask.argmax(), leaf.shape)))}.")
 
 
 def _parted(model: Any, given: Tree) -> tuple[Tree, Tree]:

@@ -12,6 +12,7 @@ from jaxem.data.devices import device
 from jaxem.numerics.pytree import Node, Tree, static
 
 _SHORTEST_CHUNK = 64
+_FEW_BLOCKS = 3  # up to here loops over the blocks would only take time to compile
 _FEWEST_LANES = 16  # fewer fill no vector register
 
 
@@ -60,6 +61,7 @@ class Layout(Node):
             chunks = 1
         steps = math.ceil((length + 1) / chunks)
         blocks = math.ceil(steps / max(1, block_size // (chunks * sequences)))
+        blocks = 1 if blocks <= _FEW_BLOCKS else blocks
         return cls(sequences, length, chunks, blocks, math.ceil(steps / blocks))
 
     @property

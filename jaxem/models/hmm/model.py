@@ -22,7 +22,7 @@ from jaxem.models.hmm.feedback import refuse_nested
 from jaxem.models.hmm.gated import GatedChain, GatedParams
 from jaxem.models.hmm.layout import sequences_per_tile
 from jaxem.models.hmm.mixtures import Mixtures
-from jaxem.models.hmm.packing import Steps, StepTerms, step_weights, steps_of
+from jaxem.models.hmm.packing import Steps, StepTerms, at_ends, step_weights, steps_of
 from jaxem.models.hmm.passes import Pass, Paths
 from jaxem.models.hmm.recursions import IMPOSSIBLE
 from jaxem.models.hmm.sequences import Length, Sequences, flatten, length_of, unflatten
@@ -379,7 +379,11 @@ class HMM(Components):
             raise ValueError("To sample from an HMM, pass given= the length, or the (n, t, ...) covariates or trials.")
         if self.gate is None and (isinstance(given, numbers.Number) or getattr(given, "ndim", None) == 0):
             return Length(positive_integer(given, "The length"))
-        return as_arrays(given, "given")
+        self.check_given(given := as_arrays(given, "given"))
+        return given
+
+    def check_given(self, given: Tree) -> None:
+        generation.check_inputs(self, given)
 
     def given(self, data: Data) -> Tree:
         """What `sample` must be given to draw data of this shape."""
@@ -391,9 +395,7 @@ class HMM(Components):
     def sample(self, params: HMMParams, n: int, key: Array, given: Tree) -> tuple[Tree, Array]:
         return generation.sample(self, params, n, key, given)
 
-    def last_states(self, params: HMMParams, rows: Any) -> Array:
-        """(n, k) the log probabilities of each sequence's last state."""
-        return self._log_filtered(params, rows)[jnp.arange(rows.size), rows.data().lengths - 1]
-
     def forecast(self, params: HMMParams, rows: Any, steps: int, given: Tree) -> Distribution:
-        return generation.forecast(self, params, rows.data(), self.last_states(params, rows), steps, given)
+        data = rows.data()
+        x, states = at_ends(data, (data.x, self._log_filtered(params, rows)))
+        return generation.forecast(self, params, x, states, steps, given)

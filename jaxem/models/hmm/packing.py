@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array
 
 from jaxem.data.arrays import Data
-from jaxem.data.padding import Padded, resized, round_up
-from jaxem.numerics.pytree import Node
+from jaxem.data.padding import Padded, Slack, resized, round_up
+from jaxem.numerics.pytree import Node, Tree, static
 
 T = TypeVar("T")
 
@@ -30,11 +30,13 @@ class Steps(Node):
         position: How many steps of its sequence come before it. 0 in padding.
         remaining: How many there are from it to the end, itself included. 0 in padding.
         weights: The weight of its sequence, as a factor on that of the row. 0 in padding.
+        count: The number of sequences, where a result needs it. Otherwise None, so that it compiles nothing.
     """
 
     position: Any
     remaining: Any
     weights: Any
+    count: int | None = static(default=None)
 
 
 class StepTerms(Node):
@@ -55,6 +57,15 @@ def steps_of(data: Data) -> Steps:
 def step_weights(data: Data) -> Array:
     """(n, t) the weight of each step, and 0 in padding."""
     return data.weights[:, None] * steps_of(data).weights
+
+
+def at_ends(data: Data, tree: Tree) -> Tree:
+    """The entries of (n, t, ...) arrays at the last step of each sequence."""
+    if isinstance(steps := data.lengths, Steps):
+        ends = jnp.nonzero(steps.remaining == 1, size=steps.count)
+    else:
+        ends = jnp.arange(len(data.lengths)), data.lengths - 1
+    return jax.tree.map(lambda leaf: leaf[ends], tree)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +144,7 @@ class Packed(Padded):
         return jax.tree.map(move, tree, is_leaf=lambda node: isinstance(node, StepTerms))
 
 
-def packed(data: Data, shape: tuple[int, int]) -> Packed | None:
+def packed(data: Data, shape: tuple[int, int], slack: Slack) -> Padded | None:
     """A concrete (n, t) batch, packed; or None if that would not pay, or its lengths or weights need checking."""
     n, length = shape
     if n * length <= _FEW_STEPS or data.lengths is None:
@@ -153,4 +164,6 @@ def packed(data: Data, shape: tuple[int, int]) -> Packed | None:
     )
     rows, steps = places.shape
     data = Data(x, np.ones(rows, np.float32), labels, gate, Steps(*map(places.laid_out, own)))
+    if slack is Slack.STEPS:
+        return Padded(data.replace(lengths=data.lengths.replace(count=n)))
     return Packed(data, (1, len(sequence)), (rows - 1, steps - len(sequence)), places=places)

@@ -67,19 +67,6 @@ def step_counts(marginals: Array, pairs: Array, begins: Array, weights: Array) -
     return jnp.concatenate([jnp.where(begins, marginals, 0)[None], jnp.where(begins, 0, pairs)]) * weights
 
 
-def by_entry(function: Tree, table: Array, *inputs: Tree) -> Tree:
-    """`map_blocks` of a function whose first result is `step_counts`. Those are summed if all steps share the table."""
-    if not is_shared(table):
-        return map_blocks(function, *inputs)
-
-    def summed(*block: Tree) -> Tree:
-        counts, *others = function(*block)
-        return counts.sum(-1, keepdims=True), *others
-
-    counts, *others = map_blocks(summed, *inputs)
-    return counts.sum(0), *others
-
-
 # In logarithms.
 
 
@@ -123,16 +110,17 @@ def smooth_in_logs(trellis: Trellis, layout: Layout) -> Smoothed:
 
         return moved(smooth_in_logs(moved(trellis, layout, own), own), own, layout)
 
-    def count(before: Array, marginals: Array, step: Trellis) -> tuple[Array]:
-        return (step_counts(marginals, look_back(before, step.table)[0] * marginals, step.begins, step.weights),)
+    def count(before: Array, marginals: Array, step: Trellis) -> Array:
+        counts = step_counts(marginals, look_back(before, step.table)[0] * marginals, step.begins, step.weights)
+        return counts.sum(-1, keepdims=True) if is_shared(trellis.table) else counts
 
     ones = _ones(trellis, layout)
     before = differentiable_scan(_forward_in_logs, layout, False, 0 * ones, trellis)
     marginals = differentiable_scan(_backward_in_logs, layout, True, ones / k, (before, trellis))
-    counts = by_entry(count, trellis.table, before, marginals, trellis)[0]
+    counts = map_blocks(count, before, marginals, trellis)
     # Apart from the counts, so that a likelihood and its derivatives need no backward recursion.
     evidence = map_blocks(lambda *block: _filter_step(*block)[1], before, trellis)
-    return Smoothed(marginals, counts, evidence, before)
+    return Smoothed(marginals, counts.sum(0) if is_shared(trellis.table) else counts, evidence, before)
 
 
 # In probabilities.
@@ -157,9 +145,9 @@ def _total(values: Array) -> Array:
     return functools.reduce(operator.add, values) if len(values) <= _FEW_STATES else values.sum(0)
 
 
-def _times(matrix: Array, vectors: Array) -> Array:
+def _times(matrix: Array, vectors: Array, fused: bool = True) -> Array:
     """(k, t) products of a (k, k, t or 1) matrix with (k, t) vectors."""
-    if is_shared(matrix) and len(vectors) > _FEW_STATES:
+    if is_shared(matrix) and not (fused and len(vectors) <= _FEW_STATES):
         return matrix[..., 0] @ vectors
     return _total(matrix.swapaxes(0, 1) * vectors[:, None])
 
@@ -171,11 +159,11 @@ def smooth_scaled(trellis: Trellis, layout: Layout) -> tuple[Smoothed, Array]:
     the posterior mass of the paths that pass through a floor bounds the error.
     """
     trellis = trellis.replace(table=jnp.exp(trellis.table), emission=jnp.exp(trellis.emission))
-    ones = _ones(trellis, layout)
+    ones, shared = _ones(trellis, layout), is_shared(trellis.table)
     k, floor = len(ones), 1e5 * float(jnp.finfo(ones.dtype).tiny)
 
-    def predict(before: Array, step: Trellis) -> Array:
-        return jnp.where(step.begins, step.table[0], _times(step.table[1:].swapaxes(0, 1), before))
+    def predict(before: Array, step: Trellis, fused: bool = True) -> Array:
+        return jnp.where(step.begins, step.table[0], _times(step.table[1:].swapaxes(0, 1), before, fused))
 
     def forward(past: Array, step: Trellis) -> Array:
         return predict(past * (1 / _total(past)), step) * step.emission + floor
@@ -187,16 +175,20 @@ def smooth_scaled(trellis: Trellis, layout: Layout) -> tuple[Smoothed, Array]:
     def combine(past: Array, future: Array, step: Trellis) -> tuple[Array, Array, Array, Array]:
         """Up to factors, `past` is p(z_t−1, x before t) and `future` is p(x after t | z_t)."""
         before = jnp.where(past > 2 * floor, past, 0) * (1 / _total(past))
-        present = predict(before, step) * step.emission
+        present = predict(before, step, fused=False) * step.emission
         scale = 1 / _total(present * future)
-        sources = jnp.concatenate([step.begins[None], jnp.where(step.begins, 0, before)]) * step.weights
+        first, moving = jnp.where(step.begins, step.weights, 0), before * jnp.where(step.begins, 0, step.weights)
         targets = future * scale * step.emission
-        counts = (sources @ targets.T)[..., None] if is_shared(step.table) else sources[:, None] * targets
-        return step.table * counts, present * future * scale, jnp.log(_total(present)), scale.sum()
+        if shared:
+            counts = jnp.concatenate([(targets @ first)[None], moving @ targets.T])[..., None]
+        else:
+            counts = jnp.concatenate([first[None], moving])[:, None] * targets
+        return counts, present * future * scale, jnp.log(_total(present)), scale.sum()
 
     past = scan(forward, ones, trellis, layout, slack=floor)
     future = scan(backward, ones, trellis, layout, slack=floor, reverse=True)
-    counts, marginals, evidence, scale = by_entry(combine, trellis.table, past, future, trellis)
+    counts, marginals, evidence, scale = map_blocks(combine, past, future, trellis, at_once=k <= _FEW_STATES)
+    counts = trellis.table * (counts.sum(0) if shared else counts)
     return Smoothed(marginals, counts, evidence, jnp.log(past)), 4 * k * floor * scale.sum() < epsilon(ones)
 
 

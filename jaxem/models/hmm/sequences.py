@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.data.arrays import Data, num_rows, pad
+from jaxem.data.arrays import Data, num_rows, stacked
 from jaxem.data.padding import Padded, Slack, resized, round_up
 from jaxem.data.rows import Rows
 from jaxem.models import labels
@@ -93,7 +93,7 @@ def stack_listed(family: Family, data: Any) -> Any:
         return data
     first = data[0]
     if isinstance(first, Data):
-        return pad([part.replace(x=family.read(part.x)) for part in data])
+        return stacked([part.replace(x=family.read(part.x)) for part in data])
     has_parts = isinstance(first, Mapping) or (isinstance(first, tuple) and np.ndim(first[0]) > 0)
     if not (has_parts or hasattr(first, "columns") or len({np.shape(part)[:1] for part in data}) > 1):
         if isinstance(first, list | tuple) or np.ndim(first) != 1:
@@ -103,7 +103,7 @@ def stack_listed(family: Family, data: Any) -> Any:
                 f"A list of {len(data)} arrays of length {len(first)} could be that many sequences, or the steps "
                 "of one. Pass jaxem.pad(arrays) for the former, or np.stack(arrays) for the latter."
             )
-    return pad([family.read(part) for part in data])
+    return stacked([family.read(part) for part in data])
 
 
 def observe(family: Family, k: int, data: Data, dtype: Any, gate: Gate | None = None) -> Data:
@@ -162,7 +162,7 @@ def padded(data: Data, slack: Slack, packs: bool = False) -> Padded:
     (n, length), by_step = shape, data.weights is not None and data.weights.shape == shape and data.lengths is None
     if data.lengths is not None and not np.all(np.asarray(data.lengths) <= length):
         return Padded(data)
-    if packs and slack is not Slack.STEPS and (tight := packed(_from_step_weights(data) if by_step else data, shape)):
+    if packs and (tight := packed(_from_step_weights(data) if by_step else data, shape, slack)):
         return tight
     if not by_step:
         weights = np.ones(n, np.float32) if data.weights is None else data.weights
