@@ -52,7 +52,7 @@ class SwitchingForecast(MixtureDistribution):
 
     @classmethod
     def of(cls, family: Recurrent, params: Tree, last: Tree, log_states: Array, log_transitions: Array) -> Self:
-        """From the sequences' last steps and (n, k) states, and the (n or 1, steps, k, k) moves into the coming steps."""
+        """From the last steps and their (n, k) states, and the (n or 1, steps, k, k) moves into the coming steps."""
         transitions = jnp.broadcast_to(jnp.exp(log_transitions), (len(log_states), *log_transitions.shape[1:]))
         outlook = Outlook(family.dynamics(params.components), family.next_past(last), jnp.exp(log_states), transitions)
         weights, *normals = jax.vmap(outlook.dynamics.project)(outlook.past, outlook.states, outlook.transitions)

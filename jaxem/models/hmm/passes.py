@@ -21,7 +21,8 @@ from jaxem.numerics.pytree import Node, Stats, Tree
 from jaxem.protocols.components import Terms
 from jaxem.protocols.family import Kernel
 
-_SHORT = 512  # on few sequences this short, compiling both forms of forward-backward would cost more than it saves
+# Steps in a sequence and in all, up to which compiling both forms of forward-backward would cost more than it saves.
+_SHORT, _FEW = 512, 4096
 _BAR = 20.0  # nats
 
 
@@ -48,7 +49,7 @@ class Pass:
 
     def __init__(self, model: Any, rows: Sequences, tile: Tile, in_logs: bool = False) -> None:
         self.model, self.rows, self.tile = model, rows, tile
-        short = (rows.small or rows.careful) and rows.length <= _SHORT
+        short = rows.length <= _SHORT and (rows.careful or (rows.small and rows.size * rows.length <= _FEW))
         self.scaled = not in_logs and (rows.connected or not short)
         lanes = 1 if short else device().sequence_lanes if self.scaled else lanes_for_logs(model.k)
         step = jax.tree.map(lambda leaf: leaf[..., 0], (tile.x, tile.gate))
@@ -84,7 +85,8 @@ class Pass:
             logits += base
         if labels is not None:
             logits += jnp.repeat(log_factors(labels, model.k), model.m, 0)
-        logits = jnp.where(model.active[:, None], logits, -jnp.inf)
+        if model.num_active is not None:
+            logits = jnp.where(model.active[:, None], logits, -jnp.inf)
         if guide is None:
             return logits
         # The barred components are made unlikely, but not impossible: a fixed chain may not allow the partition.
@@ -98,7 +100,7 @@ class Pass:
         if self.model.m == 1:
             return joint[:, 0], jnp.ones_like(joint)
         joint = jnp.maximum(joint, IMPOSSIBLE)
-        peak = lax.stop_gradient(joint.max(1))
+        peak = lax.stop_gradient(recursions.largest(joint.swapaxes(0, 1)))
         odds = jnp.exp(joint - peak[:, None])
         total = odds.sum(1)
         return jnp.where(peak > IMPOSSIBLE, peak + jnp.log(total), -jnp.inf), odds * (1 / total)[:, None]
@@ -130,7 +132,7 @@ class Pass:
 
         def emission(joint: Array, real: Array) -> tuple[Array, Array]:
             logits = self._by_state(joint)[0]
-            peak = lax.stop_gradient(logits.max(0))
+            peak = lax.stop_gradient(recursions.largest(logits))
             logits = jnp.maximum(logits - jnp.where(jnp.isneginf(peak), 0, peak), IMPOSSIBLE)
             return jnp.where(real, logits, 0), peak
 

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxem.models.hmm.chunks import differentiable_scan, map_blocks, scan
 from jaxem.models.hmm.layout import Layout, is_shared, lanes_for_logs
 from jaxem.numerics.control import any_lane
+from jaxem.numerics.linalg import sum_rows
 from jaxem.numerics.pytree import Node, Tree, epsilon
 from jaxem.numerics.simplex import arg_max, softmax
 
@@ -145,6 +146,11 @@ def _total(values: Array) -> Array:
     return functools.reduce(operator.add, values) if len(values) <= _FEW_STATES else values.sum(0)
 
 
+def largest(values: Array) -> Array:
+    """The maximum over the first axis."""
+    return functools.reduce(jnp.maximum, values) if len(values) <= _FEW_STATES else values.max(0)
+
+
 def _times(matrix: Array, vectors: Array, fused: bool = True) -> Array:
     """(k, t) products of a (k, k, t or 1) matrix with (k, t) vectors."""
     if is_shared(matrix) and not (fused and len(vectors) <= _FEW_STATES):
@@ -180,7 +186,8 @@ def smooth_scaled(trellis: Trellis, layout: Layout) -> tuple[Smoothed, Array]:
         first, moving = jnp.where(step.begins, step.weights, 0), before * jnp.where(step.begins, 0, step.weights)
         targets = future * scale * step.emission
         if shared:
-            counts = jnp.concatenate([(targets @ first)[None], moving @ targets.T])[..., None]
+            moves = sum_rows(moving[:, None] * targets) if k == 2 else moving @ targets.T  # too thin for a product
+            counts = jnp.concatenate([(targets @ first)[None], moves])[..., None]
         else:
             counts = jnp.concatenate([first[None], moving])[:, None] * targets
         return counts, present * future * scale, jnp.log(_total(present)), scale.sum()
