@@ -75,7 +75,7 @@ def _in_r(script, **variables):
 
 
 def mclust_iteration(x, start):
-    """Seconds per iteration of `me`, or None if it is absent or ends at once. The start's covariances are the identity."""
+    """Seconds per iteration of `me`, from unit covariances; or None if it is absent or ends at once."""
     if _rscript() is None:
         return None
     (k, d), code = start.means.shape, "VVV" if start.structure == "full" else "VVI"
