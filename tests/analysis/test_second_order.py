@@ -44,3 +44,13 @@ def test_the_closed_form_is_the_second_derivative(name, x64):
     errors, expected = (jaxem.standard_errors(m, params, data, method=method) for m in (model, reference))
     assert (expected["components"]["mean"] > 0).all()
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-7, equal_nan=False), errors, expected)
+
+
+def test_many_coordinates_give_the_errors_of_one_normal_sample(rng):
+    """Of the 211 coordinates here, those that move nothing are left out of the eigenvalue problem."""
+    x, model = rng.normal(size=(2000, 14)) @ (np.eye(14) + 0.2 * rng.normal(size=(14, 14))), Mixture(Gaussian(), 1)
+    covariance = np.cov(x.T, bias=True)
+    params = model.params(weights=[1.0], components={"mean": [x.mean(0)], "covariance": covariance})
+    errors, variance = jaxem.standard_errors(model, params, x)["components"], np.diag(covariance)
+    assert_allclose(errors["mean"][0] ** 2, variance / 2000, rtol=1e-3)
+    assert_allclose(errors["covariance"][0] ** 2, (np.outer(variance, variance) + covariance**2) / 2000, rtol=1e-3)

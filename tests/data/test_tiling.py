@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
 
 import jaxem
+from jaxem.data.devices import device
 
 MODEL = jaxem.Mixture(jaxem.Gaussian("diag"), 2)
 MEANS = np.array([[0.0, 1.0], [9.0, 3.0]])
@@ -25,6 +26,11 @@ def exact_step(x):
     q = joint / joint.sum(1, keepdims=True)
     mean = q.T @ x / q.sum(0)[:, None]
     return q, mean, q.T @ x**2 / q.sum(0)[:, None] - mean**2
+
+
+def batch_bytes():
+    """What a batch of tiles may take. A CPU visits one tile at a time."""
+    return 3 * 4 * device().batch_of_tiles
 
 
 def one_step(x):
@@ -78,7 +84,7 @@ def test_a_weighted_fit_holds_one_copy_of_the_data():
     x = jax.ShapeDtypeStruct((4_000_037, 16), "float32")
     data = jaxem.Data(x, weights=jax.ShapeDtypeStruct(x.shape[:1], "float32"))
     fit = jax.jit(lambda data: jaxem.fit(model, data, init=start, algorithm=jaxem.EM())).lower(data).compile()
-    assert fit.memory_analysis().temp_size_in_bytes < 1.3 * 4 * x.size
+    assert fit.memory_analysis().temp_size_in_bytes < 1.3 * 4 * x.size + batch_bytes()
 
 
 def test_vast_sums_keep_their_digits():
@@ -101,4 +107,5 @@ def test_the_careful_kernel_works_on_long_tiles_in_pieces():
     labels, variance = step(x)
     assert_array_equal(labels, z)
     assert_allclose(variance, x.astype(float).reshape(-1, k, d).var(0), rtol=1e-4)
-    assert step.memory_analysis().temp_size_in_bytes < 4 * k * d * 3200 / 2  # half of one array for a whole tile
+    whole_tile = 4 * k * d * 3200
+    assert step.memory_analysis().temp_size_in_bytes < whole_tile / 2 + batch_bytes()
