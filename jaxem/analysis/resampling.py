@@ -14,7 +14,7 @@ from jaxem.analysis.frequencies import are_frequencies
 from jaxem.data.arrays import Data, num_rows
 from jaxem.data.shards import Layout, gathered, layout_of, on_shards
 from jaxem.entry import enter
-from jaxem.families.columnwise.poisson import draw_counts
+from jaxem.families import draws
 from jaxem.numerics.control import is_concrete
 from jaxem.numerics.pytree import Tree, float_type, same_structure
 from jaxem.protocols.components import ComponentModel
@@ -62,7 +62,7 @@ def resample_observations(data: Data, key: Array) -> Data:
     if data.weights is None:
         return resample_rows(data, key)
     weights = data.weights.astype(float_type(data.x))
-    return data.replace(weights=jnp.where(are_frequencies(weights), draw_counts(key, weights), jnp.nan))
+    return data.replace(weights=jnp.where(are_frequencies(weights), draws.poisson(key, weights), jnp.nan))
 
 
 def resample_rows(data: Data, key: Array) -> Data:

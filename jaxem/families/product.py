@@ -124,10 +124,16 @@ class Product(Family):
         return {f"in {name!r} {cause}": mask for name, faults in by_name.items() for cause, mask in faults.items()}
 
     def sample(self, params: Named, z: Array, key: Array, given: Named | None) -> Named:
+        return self._each("sample", params, self._same(z), self._keys(key), self._each_given(given))
+
+    def marginals(self, params: Named, given: Named | None) -> Named:
+        return self._each("marginals", params, self._each_given(given))
+
+    def _each_given(self, given: Named | None) -> Named:
         if not isinstance(given, Mapping | None):
             raise ValueError(f"given must be a dict by member for a Product, not a {type(given).__name__}.")
         check_names(given or {}, self.families, "given in Product", complete=False)
-        return self._each("sample", params, self._same(z), self._keys(key), self._same(None) | dict(given or {}))
+        return self._same(None) | dict(given or {})
 
     def given(self, x: Named) -> Named | None:
         return {name: part for name, part in self._each("given", x).items() if part is not None} or None

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxem.families import draws
 from jaxem.families.columnwise.base import LEAST, NON_NEGATIVE
 from jaxem.families.columnwise.cells import is_harmless
 from jaxem.numerics.checks import Faults, as_floats, check_names
 from jaxem.numerics.control import is_concrete
 from jaxem.numerics.pytree import Params, Stats, cast, epsilon, float_type
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate, Family, Kernel, LinearKernel, Values
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(56)
@@ -54,7 +56,8 @@ def draw_gaps(key: Array, kappa: Array, d: int) -> Array:
 
     def propose(state: tuple[Array, Array]) -> tuple[Array, Array]:
         key, first, second = jax.random.split(state[0], 3)
-        z = jax.random.beta(first, (d - 1) / 2, (d - 1) / 2, kappa.shape, kappa.dtype)
+        logs = draws.log_gamma_ratio(first, jnp.full((2, *kappa.shape), (d - 1) / 2, kappa.dtype))
+        z = jax.nn.sigmoid(logs[0] - logs[1])
         gaps = 2 * b * z / (1 - z + b * z)
         log_odds = kappa * (peak - gaps) + (d - 1) * jnp.log((1 + (1 - peak) * gaps / peak) / (2 - peak))
         rejected = log_odds < -jax.random.exponential(second, kappa.shape, kappa.dtype)
@@ -153,6 +156,15 @@ class VonMisesFisher(Family):
             "is not a unit vector. Divide each row by its length": jnp.abs(jnp.sum(x**2, 1) - 1) > 0.02,
             "is partly NaN, but a direction can only be missing as a whole": holes.any(1) & ~holes.all(1),
         }
+
+    def marginals(self, params: VonMisesFisherParams, given: None) -> Marginals:
+        """The moments. A coordinate's cdf has no closed form."""
+        direction, (_, gap, along) = params.direction, params.gap_moments
+        d, outer = direction.shape[1], direction[:, :, None] * direction[:, None]
+        across = (gap * (2 - gap) - along) / (d - 1)
+        covariance = along[:, None, None] * outer + across[:, None, None] * (jnp.eye(d, dtype=gap.dtype) - outer)
+        variance = along[:, None] * direction**2 + across[:, None] * (1 - direction**2)
+        return Marginals((1 - gap[:, None]) * direction, variance, covariance=covariance)
 
     def sample(self, params: VonMisesFisherParams, z: Array, key: Array, given: None) -> Array:
         first, second = jax.random.split(key)

@@ -12,6 +12,7 @@ from jax import Array
 from jaxem.numerics.checks import Faults
 from jaxem.numerics.pytree import Node, Stats, Tree, cast, float_type
 from jaxem.numerics.user_code import as_value_tree
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate, Family, Kernel, Values
 
 
@@ -121,6 +122,9 @@ class Unlike(Family):
     def faults(self, x: Views) -> Faults:
         strictest = min(self.families, key=lambda family: family.missing)
         return Family.faults(strictest, x.raw) | {"is outside the support of every family": ~x.inside.any(1)}
+
+    def marginals(self, params: list[Tree], given: Tree) -> Tree:
+        return jax.tree.map(Marginals.concatenate, *self._each("marginals", params, [given] * len(params)))
 
     def sample(self, params: list[Tree], z: Array, key: Array, given: Tree) -> Tree:
         k = len(params)

@@ -13,6 +13,7 @@ from jaxem.families.columnwise.cells import Arrays, CellFamily
 from jaxem.numerics.control import is_concrete
 from jaxem.numerics.pytree import Params, Tree, cast
 from jaxem.priors.scalar import Beta
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate, Values
 
 
@@ -83,6 +84,9 @@ class Bernoulli(CellFamily):
     def information(self, params: BinaryParams) -> BinaryParams:
         return BinaryParams(params.probs * jax.nn.sigmoid(-params.logits))
 
+    def marginals(self, params: BinaryParams, given: Any) -> Marginals:
+        return bernoulli_marginals(params.logits)
+
     def sample(self, params: BinaryParams, z: Array, key: Array, given: Any) -> Tree:
         return jax.random.bernoulli(key, params.probs[z]).astype(params.logits.dtype)
 
@@ -92,6 +96,11 @@ class Bernoulli(CellFamily):
     def loosen(self, params: BinaryParams) -> BinaryParams:
         success, failure = params.log_probs
         return BinaryParams(lifted(success) - lifted(failure))
+
+
+def bernoulli_marginals(logits: Array) -> Marginals:
+    success, failure = jax.nn.sigmoid(logits), jax.nn.sigmoid(-logits)
+    return Marginals.counts(success, success * failure, lambda _: failure, 1.0)
 
 
 def _differ(probs: Any, complement: Any) -> bool:

@@ -7,11 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem.families import draws
 from jaxem.families.columnwise.base import POSITIVE
 from jaxem.families.columnwise.cells import Arrays, CoupledFamily
 from jaxem.numerics.checks import Faults, any_in_row
+from jaxem.numerics.incomplete import beta_tails
 from jaxem.numerics.pytree import Params, epsilon
 from jaxem.numerics.special import digamma_gap, ratio_deviance, remainder, trigamma_gap
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate
 
 
@@ -141,8 +144,14 @@ class Beta(CoupledFamily):
         (mean, rest), (first, second, total) = params.means, trigamma_gap(params.shapes)
         return params.alpha * rest, first - total * mean**2, -total * mean * rest, second - total * rest**2
 
+    def marginals(self, params: BetaParams, given: None) -> Marginals:
+        (mean, rest), (alpha, beta, total) = params.means, params.shapes
+        variance = mean * rest / (total + 1)
+        return Marginals.continuous(mean, variance, lambda x: beta_tails(alpha, beta, x, 1 - x)[0], 0.0, 1.0)
+
     def sample(self, params: BetaParams, z: Array, key: Array, given: None) -> Array:
-        x = jax.random.beta(key, params.alpha[z], params.beta[z], dtype=params.alpha.dtype)
+        first, second = draws.log_gamma_ratio(key, params.shapes[:2, z])
+        x = jax.nn.sigmoid((params.log_alpha - params.log_beta)[z] + (first - second))
         return jnp.clip(x, jnp.finfo(x.dtype).tiny, 1 - jnp.finfo(x.dtype).epsneg)
 
     def blank(self, x: Array, weights: Array, k: int, key: Array) -> BetaParams:

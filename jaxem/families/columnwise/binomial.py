@@ -8,13 +8,22 @@ import numpy as np
 from jax import Array
 
 from jaxem.data.arrays import as_arrays, as_unrounded
+from jaxem.families import draws
 from jaxem.families.columnwise.base import is_count, too_large
 from jaxem.families.columnwise.bernoulli import Bernoulli, BinaryParams
 from jaxem.families.columnwise.cells import Arrays, FeatureKernel
-from jaxem.families.columnwise.trials import ASSUMED_TRIALS, MOST_TRIALS, TrialsKernel, are_many, as_trials
+from jaxem.families.columnwise.trials import (
+    ASSUMED_TRIALS,
+    MOST_TRIALS,
+    TrialsKernel,
+    are_many,
+    as_trials,
+    binomial_marginals,
+)
 from jaxem.numerics.checks import Faults, any_in_row, as_matrix
 from jaxem.numerics.pytree import epsilon, float_type
 from jaxem.numerics.special import deviance, log_factorial, remainder
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Kernel
 
 _LOST = -np.inf  # stands for failures that were rounded away before they could be counted
@@ -121,12 +130,15 @@ class Binomial(Bernoulli):
     def squared_length(self, about: BinaryParams, change: BinaryParams, shares: Array) -> Array:
         return ASSUMED_TRIALS * super().squared_length(about, change, shares)
 
+    def marginals(self, params: BinaryParams, given: Any) -> Marginals:
+        trials = as_trials(None if given is None else given[None], params.logits[:1])[0]
+        law = binomial_marginals(trials, params.probs, jax.nn.sigmoid(-params.logits))
+        return law.replace(observation=lambda x: (x, trials), outcome=lambda rows: rows[0])
+
     def sample(self, params: BinaryParams, z: Array, key: Array, given: Any) -> tuple[Array, Array]:
         probs = params.probs[z]
         trials = as_trials(given, probs)
-        # The rarer outcome is drawn, since its probability keeps its digits.
-        rarer = jax.random.binomial(key, trials, jax.nn.sigmoid(-jnp.abs(params.logits[z])), dtype=probs.dtype)
-        return jnp.where(probs > 0.5, trials - rarer, rarer), trials
+        return draws.binomial(key, trials, probs, jax.nn.sigmoid(-params.logits)[z]), trials
 
     def given(self, x: Counts) -> Array:
         return x[1]

@@ -11,6 +11,7 @@ from jaxem.families.columnwise.cells import Arrays, CellFamily
 from jaxem.families.columnwise.poisson import RateParams
 from jaxem.numerics.pytree import epsilon
 from jaxem.priors.scalar import Gamma
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate
 
 
@@ -55,6 +56,10 @@ class Exponential(CellFamily):
 
     def information(self, params: RateParams) -> RateParams:
         return RateParams(jnp.ones_like(params.log_rate))
+
+    def marginals(self, params: RateParams, given: None) -> Marginals:
+        mean = self.expectation(params)
+        return Marginals.continuous(mean, mean**2, lambda x: -jnp.expm1(-x / mean), 0.0)
 
     def sample(self, params: RateParams, z: Array, key: Array, given: None) -> Array:
         mean = self.expectation(params)[z]

@@ -3,16 +3,18 @@
 import math
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxem.families import draws
 from jaxem.families.columnwise.base import LEAST, POSITIVE, column_means
 from jaxem.families.columnwise.cells import Arrays, CoupledFamily
+from jaxem.numerics.incomplete import gamma_tails
 from jaxem.numerics.pytree import Params, epsilon
 from jaxem.numerics.special import digamma_gap, ratio_deviance, remainder, trigamma_gap, with_slope
 from jaxem.priors import scalar
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate
 
 
@@ -121,9 +123,12 @@ class Gamma(CoupledFamily):
         zeros = jnp.zeros_like(params.shape)
         return params.shape, trigamma_gap(params.shape), zeros, zeros
 
+    def marginals(self, params: GammaParams, given: None) -> Marginals:
+        mean, shape = self.expectation(params), params.shape
+        return Marginals.continuous(mean, mean * (mean / shape), lambda x: gamma_tails(shape, x / mean * shape)[0], 0.0)
+
     def sample(self, params: GammaParams, z: Array, key: Array, given: None) -> Array:
-        shape = params.shape[z]
-        x = jnp.exp(jax.random.loggamma(key, shape, dtype=shape.dtype) - params.log_rate[z])
+        x = self.expectation(params)[z] * jnp.exp(draws.log_gamma_ratio(key, params.shape[z]))
         return jnp.maximum(x, jnp.finfo(x.dtype).tiny)
 
     def blank(self, x: Array, weights: Array, k: int, key: Array) -> GammaParams:

@@ -6,11 +6,13 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.special import ndtr
 
 from jaxem.families.columnwise.base import POSITIVE, REAL, column_means
 from jaxem.families.columnwise.cells import Arrays, CellFamily
 from jaxem.numerics.pytree import Params, epsilon
 from jaxem.priors.scalar import NormalInverseGamma
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate
 
 
@@ -79,6 +81,11 @@ class LogNormal(CellFamily):
 
     def information(self, params: LogNormalParams) -> LogNormalParams:
         return LogNormalParams(params.sigma**-2, jnp.full_like(params.mu, 2))
+
+    def marginals(self, params: LogNormalParams, given: None) -> Marginals:
+        mean, sigma = self.expectation(params), params.sigma
+        variance = mean**2 * jnp.expm1(sigma**2)
+        return Marginals.continuous(mean, variance, lambda x: ndtr((jnp.log(x) - params.mu) / sigma), 0.0)
 
     def sample(self, params: LogNormalParams, z: Array, key: Array, given: None) -> Array:
         mu = params.mu[z]

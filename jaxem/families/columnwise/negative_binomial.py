@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem.families import draws
 from jaxem.families.columnwise.base import LEAST, NON_NEGATIVE, column_means, is_count, lifted
 from jaxem.families.columnwise.cells import Arrays, CellFamily, CellKernel, masked
-from jaxem.families.columnwise.poisson import draw_counts
 from jaxem.numerics.control import any_lane
+from jaxem.numerics.incomplete import beta_tails
 from jaxem.numerics.pytree import Params, Stats, Tree, epsilon
 from jaxem.numerics.special import deviance, digamma_tail, offset_deviance, ratio_deviance, remainder, with_slope
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate, Kernel
 
 _LISTED = 512
@@ -153,10 +155,18 @@ class NegativeBinomial(CellFamily):
         share = jax.nn.sigmoid(params.log_mean + params.log_dispersion)
         return NegativeBinomialParams(share / params.dispersion, share**2 / (2 + params.dispersion))
 
+    def marginals(self, params: NegativeBinomialParams, given: None) -> Marginals:
+        excess, size = params.mean * params.dispersion, 1 / params.dispersion
+
+        def cdf(x: Array) -> Array:
+            return beta_tails(size, x + 1, 1 / (1 + excess), excess / (1 + excess))[0]
+
+        return Marginals.counts(params.mean, params.mean * (1 + excess), cdf)
+
     def sample(self, params: NegativeBinomialParams, z: Array, key: Array, given: None) -> Array:
         first, second = jax.random.split(key)
-        size = 1 / params.dispersion[z]
-        return draw_counts(second, params.mean[z] * (jax.random.gamma(first, size, dtype=size.dtype) / size))
+        ratio = jnp.exp(draws.log_gamma_ratio(first, (1 / params.dispersion)[z]))
+        return draws.poisson(second, params.mean[z] * ratio)
 
     def blank(self, x: Array, weights: Array, k: int, key: Array) -> NegativeBinomialParams:
         mean = jnp.maximum(column_means(x, weights, k), LEAST)

@@ -2,16 +2,18 @@
 
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxem.families import draws
 from jaxem.families.columnwise.base import LEAST, NON_NEGATIVE, column_means, is_count, lifted, too_large
 from jaxem.families.columnwise.cells import Arrays, CellFamily
 from jaxem.numerics.checks import Faults
+from jaxem.numerics.incomplete import gamma_tails
 from jaxem.numerics.pytree import Params
 from jaxem.numerics.special import deviance, log_factorial, remainder
 from jaxem.priors.scalar import Gamma
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate
 
 _MOST_COUNT = 3e9  # there the last digit of a float32 log moves the rate by a tenth of a standard deviation
@@ -64,8 +66,11 @@ class Poisson(CellFamily):
     def information(self, params: RateParams) -> RateParams:
         return RateParams(params.rate)
 
+    def marginals(self, params: RateParams, given: None) -> Marginals:
+        return poisson_marginals(params.rate)
+
     def sample(self, params: RateParams, z: Array, key: Array, given: None) -> Array:
-        return draw_counts(key, params.rate[z])
+        return draws.poisson(key, params.rate[z])
 
     def blank(self, x: Array, weights: Array, k: int, key: Array) -> RateParams:
         return RateParams(jnp.log(jnp.maximum(column_means(x, weights, k), LEAST)))
@@ -77,10 +82,5 @@ class Poisson(CellFamily):
         return jnp.sqrt(x)
 
 
-def draw_counts(key: Array, rate: Array) -> Array:
-    """Poisson draws. JAX's own cancel in float32 at large rates, where a skewed normal is as good as exact."""
-    small, large = jax.random.split(key)
-    z = jax.random.normal(large, rate.shape, rate.dtype)
-    threefry = jax.random.wrap_key_data(jax.random.bits(small, (2,), jnp.uint32), impl="threefry2x32")
-    exact = jax.random.poisson(threefry, jnp.minimum(rate, 1e4)).astype(rate.dtype)
-    return jnp.where(rate < 1e4, exact, jnp.round(rate + jnp.sqrt(rate) * z + (z**2 - 1) / 6))
+def poisson_marginals(rate: Array) -> Marginals:
+    return Marginals.counts(rate, rate, lambda x: gamma_tails(x + 1, rate)[1])

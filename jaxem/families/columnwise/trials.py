@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.numerics.control import any_lane
+from jaxem.numerics.incomplete import beta_tails
 from jaxem.numerics.pytree import Stats, Tree, epsilon, static
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Kernel
 
 ASSUMED_TRIALS = 256
@@ -31,9 +33,16 @@ def as_trials(given: Any, like: Array) -> Array:
     n, d = like.shape
     if given is None or jnp.shape(given) not in ((), (n,), (n, 1), (n, d)):
         found = "nothing" if given is None else f"shape {jnp.shape(given)}"
-        raise ValueError(f"sample needs the trials as given=: one number, or {n} rows of them. It got {found}.")
+        raise ValueError(f"Pass the trials as given=: one number, or a row of them for each draw. It got {found}.")
     trials = jnp.asarray(given, like.dtype)
     return jnp.broadcast_to(trials[:, None] if trials.ndim == 1 else trials, like.shape)
+
+
+def binomial_marginals(trials: Array, success: Array, failure: Array) -> Marginals:
+    def cdf(x: Array) -> Array:
+        return beta_tails(x + 1, jnp.maximum(trials - x, 1), success, failure)[1]
+
+    return Marginals.counts(trials * success, trials * success * failure, cdf, trials)
 
 
 class TrialsKernel(Kernel):

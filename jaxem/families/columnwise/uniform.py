@@ -11,6 +11,7 @@ from jaxem.families.columnwise.base import REAL, Columnwise
 from jaxem.numerics.checks import as_floats, check_names
 from jaxem.numerics.control import is_concrete
 from jaxem.numerics.pytree import Params, Stats, zeros_like
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate, Kernel, Values
 
 
@@ -82,6 +83,10 @@ class Uniform(Columnwise):
 
     def expectation(self, params: UniformParams) -> Array:
         return (params.low + params.high) / 2
+
+    def marginals(self, params: UniformParams, given: None) -> Marginals:
+        mean, low, width = self.expectation(params), params.low, params.high - params.low
+        return Marginals.continuous(mean, width**2 / 12, lambda x: (x - low) / width, low, params.high)
 
     def sample(self, params: UniformParams, z: Array, key: Array, given: None) -> Array:
         return self.draw(key, params.low[z])

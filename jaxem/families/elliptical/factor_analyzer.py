@@ -42,6 +42,7 @@ from jaxem.numerics.linalg import (
 )
 from jaxem.numerics.packed import solve_rows
 from jaxem.numerics.pytree import Node, Params, Stats, cast, epsilon, float_type, static
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate, Family, Kernel, Spread, Values
 
 
@@ -281,6 +282,9 @@ class FactorAnalyzer(Family):
     def for_posterior(self, params: FactorParams, x: Array) -> Array:
         loaded = jnp.abs(params.loadings).max((0, 2)) > 1e-3 * params.scale[0]
         return jnp.where(loaded[:, None], x, without_idle_outliers(GaussianParams(params.mean, params.log_scale), x))
+
+    def marginals(self, params: FactorParams, given: None) -> Marginals:
+        return Marginals.normal(params.mean, params.variance, params.covariance)
 
     def sample(self, params: FactorParams, z: Array, key: Array, given: None) -> Array:
         d = params.mean.shape[1]

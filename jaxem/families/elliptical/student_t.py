@@ -12,15 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxem.families import draws
 from jaxem.families.gaussian.family import Elliptical, normal_offsets
 from jaxem.families.gaussian.m_step import hold
 from jaxem.families.gaussian.missing import Conditioned
 from jaxem.families.gaussian.values import column_moments
 from jaxem.numerics.checks import as_floats
 from jaxem.numerics.control import is_concrete
+from jaxem.numerics.incomplete import beta_tails
 from jaxem.numerics.linalg import sum_rows
 from jaxem.numerics.pytree import Node, Params, Stats, Tree, epsilon
 from jaxem.numerics.special import stirling_series
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate, Family, Kernel, Values
 
 LEAST_DF, MOST_DF = 0.1, 1e6
@@ -253,10 +256,21 @@ class StudentT(Elliptical):
     def spread(self, params: StudentParams) -> Tree:
         return super().spread(params.normal)
 
+    def marginals(self, params: StudentParams, given: None) -> Marginals:
+        """For df ≤ 2 the variances are infinite and the covariances NaN. For df ≤ 1 the means are NaN too."""
+        df, normal = params.df[:, None], params.normal.plain
+        inflation = df / jnp.where(df > 2, df - 2, 1)
+        law = Marginals.continuous(
+            jnp.where(df > 1, params.mean, jnp.nan),
+            jnp.where(df > 2, inflation * normal.variance, jnp.inf),
+            lambda x: student_cdf(df, (x - params.mean) / jnp.sqrt(normal.variance)),
+        )
+        undefined = jnp.where(jnp.eye(params.mean.shape[1], dtype=bool), jnp.inf, jnp.nan)
+        return law.replace(covariance=jnp.where(df[..., None] > 2, inflation[..., None] * params.scale, undefined))
+
     def sample(self, params: StudentParams, z: Array, key: Array, given: None) -> Array:
         direction, radius = jax.random.split(key)
-        half = params.df[z] / 2
-        log_precision = jax.random.loggamma(radius, half, dtype=half.dtype) - jnp.log(half)
+        log_precision = draws.log_gamma_ratio(radius, params.df[z] / 2)
         return params.mean[z] + normal_offsets(params.normal.plain, z, direction) * jnp.exp(-log_precision / 2)[:, None]
 
     def impute(self, params: StudentParams, x: Array, q: Array) -> Array:
@@ -314,6 +328,15 @@ class StudentT(Elliptical):
 
     def unstandardize(self, about: StudentParams, step: StudentParams) -> Tree:
         return StudentParams(about.normal.unstandardize(step.normal), step.log_df * _df_unit(about))
+
+
+def student_cdf(df: Array, t: Array) -> Array:
+    """That of a standard t. Near 0 it follows its tangent, since the tail's derivative by t² is infinite there."""
+    near = jnp.abs(t) < epsilon(t) ** 0.5
+    square = jnp.minimum(jnp.where(near, 1, jnp.abs(t)), jnp.finfo(t.dtype).max ** 0.5 / 2) ** 2
+    tail = beta_tails(df / 2, jnp.full_like(df, 0.5), df / (df + square), square / (df + square))[0] / 2
+    peak = jnp.exp(log_constant(1 / df, jnp.ones_like(df))) / math.sqrt(2 * math.pi)
+    return jnp.where(near, 0.5 + peak * jnp.where(near, t, 0), jnp.where(t < 0, tail, 1 - tail))
 
 
 def _df_unit(params: StudentParams) -> Array:

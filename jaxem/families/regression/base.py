@@ -9,6 +9,7 @@ from jax import Array
 from jaxem.numerics.checks import Faults, any_in_row, as_matrix
 from jaxem.numerics.design import Linear
 from jaxem.numerics.pytree import Tree
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Family
 
 Pair = tuple[Array, Array]
@@ -47,10 +48,21 @@ class Regression(Family, Linear):
     def given(self, x: Pair) -> Array:
         return x[0]
 
+    def response_marginals(self, params: Tree, predictors: Array) -> Marginals:
+        """Those of the response, from each component's intercept + coefficients · covariates."""
+        raise NotImplementedError
+
+    def marginals(self, params: Tree, given: Tree) -> Marginals:
+        k = len(params.intercept)
+        rows = None if given is None else jnp.tile(given.reshape(1, -1), (k, 1))
+        covariates, predictors = self.given_predictors(params, jnp.arange(k), rows)
+        law = self.response_marginals(params, predictors)
+        return law.replace(observation=lambda response: (covariates[0], response), outcome=lambda rows: rows[1])
+
     def given_predictors(self, params: Tree, z: Array, given: Tree) -> Pair:
         """The covariates that `sample` was given, and each row's intercept + coefficients · covariates."""
         shape = (len(z), params.coefficients.shape[-1])
         if given is None or (covariates := as_matrix(given, params.intercept.dtype, "given")).shape != shape:
-            raise ValueError(f"To sample from {type(self).__name__}, pass covariates of shape {shape} as given=.")
+            raise ValueError(f"{type(self).__name__} needs covariates as given=: {shape[1]} for each draw.")
         spread = jnp.expand_dims(covariates, range(1, params.intercept.ndim))
         return covariates, params.intercept[z] + jnp.sum(params.coefficients[z] * spread, -1)

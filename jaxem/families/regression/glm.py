@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxem.families import draws
 from jaxem.families.columnwise.base import is_count
-from jaxem.families.columnwise.poisson import draw_counts
+from jaxem.families.columnwise.bernoulli import bernoulli_marginals
+from jaxem.families.columnwise.poisson import poisson_marginals
 from jaxem.families.regression.base import Pair, Regression
 from jaxem.numerics.checks import Faults
 from jaxem.numerics.design import Basis, LinearParams, Weighting, carried_back, predictor, steadied
@@ -17,6 +19,7 @@ from jaxem.numerics.linalg import matvec
 from jaxem.numerics.metric import Information, Informed
 from jaxem.numerics.pytree import Stats, Tree, epsilon
 from jaxem.numerics.special import remainder
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate, Kernel, Values
 
 
@@ -173,7 +176,10 @@ class PoissonRegression(GLM):
         return is_count(response)
 
     def draw(self, key: Array, eta: Array) -> Array:
-        return draw_counts(key, _rate(eta))
+        return draws.poisson(key, _rate(eta))
+
+    def response_marginals(self, params: LinearParams, predictors: Array) -> Marginals:
+        return poisson_marginals(_rate(predictors))
 
     def points(self, x: Pair) -> Array:
         return jnp.column_stack([x[0], jnp.log1p(x[1])])
@@ -213,6 +219,9 @@ class LogisticRegression(GLM):
 
     def draw(self, key: Array, eta: Array) -> Array:
         return jax.random.bernoulli(key, jax.nn.sigmoid(eta)).astype(eta.dtype)
+
+    def response_marginals(self, params: LinearParams, predictors: Array) -> Marginals:
+        return bernoulli_marginals(predictors)
 
     def points(self, x: Pair) -> Array:
         """Without the response: a component that starts on one class could never leave it."""

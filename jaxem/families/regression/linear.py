@@ -13,6 +13,7 @@ from jaxem.families.regression.base import Pair, Regression
 from jaxem.families.regression.least_squares import LeastSquares
 from jaxem.families.regression.lines import Frame, Lines, RegressionParams
 from jaxem.numerics.design import LinearParams, predictor
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Values
 
 LineParams = RegressionParams | Lines
@@ -42,6 +43,11 @@ class LinearRegression(Regression, LeastSquares):
     def width(self, x: Pair, k: int) -> int:
         p, r = _sizes(x)
         return k * (2 * (p + r + 1) + (r * r if self.missing and r > 1 else 0))
+
+    def response_marginals(self, params: LineParams, predictors: Array) -> Marginals:
+        errors = params.lines.errors
+        covariance = errors.covariance if predictors.ndim == 2 else None
+        return Marginals.normal(predictors, errors.variance.reshape(predictors.shape), covariance)
 
     def sample(self, params: LineParams, z: Array, key: Array, given: Any) -> Pair:
         covariates, mean = self.given_predictors(params, z, given)

@@ -11,6 +11,7 @@ from jaxem.families.columnwise.base import column_numbers, is_count
 from jaxem.families.simplex.base import SimplexFamily, SimplexParams
 from jaxem.numerics.checks import positive_integer
 from jaxem.numerics.pytree import Stats, Tree, static
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Family, Kernel, LinearKernel
 
 _MANY = 48  # categories a column, above which looking a code up beats comparing it with each
@@ -73,6 +74,9 @@ class Categorical(SimplexFamily):
         """Codes have no mean, so each NaN becomes the most probable one."""
         likeliest = jnp.argmax(jnp.tensordot(q, self.expectation(params), 1), -1)
         return jnp.where(jnp.isnan(x), likeliest.astype(x.dtype), x)
+
+    def marginals(self, params: SimplexParams, given: None) -> Marginals:
+        return code_marginals(params.probs, params.possible.sum(1) - 1)
 
     def sample(self, params: SimplexParams, z: Array, key: Array, given: None) -> Array:
         running = jnp.cumsum(params.probs, -1)
@@ -140,6 +144,14 @@ class LookupKernel(Kernel):
     def sums(self, index: tuple[Array, Array], q: Array) -> Stats:
         table = jnp.zeros((*self.log_probs.shape[1:], len(q)), q.dtype).at[index].add(q.T, mode="drop")
         return {"count": q.sum(-1), "outcomes": jnp.moveaxis(table, -1, 0)}
+
+
+def code_marginals(probs: Array, last: Any) -> Marginals:
+    """Those of the codes 0 to `last` as numbers, with their probabilities on the last axis."""
+    codes = jnp.arange(probs.shape[-1], dtype=probs.dtype)
+    mean = jnp.sum(probs * codes, -1)
+    variance = jnp.sum(probs * (codes - mean[..., None]) ** 2, -1)
+    return Marginals.counts(mean, variance, lambda x: jnp.sum(probs * (codes <= x[..., None]), -1), last)
 
 
 def _pairs(sizes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:

@@ -2,17 +2,25 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem.families import draws
 from jaxem.families.columnwise.base import is_count, too_large
-from jaxem.families.columnwise.trials import ASSUMED_TRIALS, MOST_TRIALS, TrialsKernel, are_many, as_trials
+from jaxem.families.columnwise.trials import (
+    ASSUMED_TRIALS,
+    MOST_TRIALS,
+    TrialsKernel,
+    are_many,
+    as_trials,
+    binomial_marginals,
+)
 from jaxem.families.simplex.base import SimplexFamily, SimplexParams
 from jaxem.numerics.checks import Faults
 from jaxem.numerics.control import any_lane
-from jaxem.numerics.pytree import Stats, Tree
+from jaxem.numerics.pytree import Stats, Tree, epsilon
 from jaxem.numerics.special import deviance, log_factorial, remainder
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Family, Kernel, LinearKernel
 
 _WIDE = 64  # columns
@@ -62,9 +70,21 @@ class Multinomial(SimplexFamily):
         _, _, trials = DevianceKernel(params.probs).view(x.T)
         return jnp.where(jnp.isnan(x), (q * trials.T) @ self.expectation(params), x)
 
+    def marginals(self, params: SimplexParams, given: Any) -> Marginals:
+        probs = params.probs
+        trials = as_trials(None if given is None else given[None], probs[:1, :1])[0, 0]
+        # Only the likeliest outcome can be so near 1 that its complement needs a sum.
+        others = jnp.where(probs > 0.75, jnp.sum(probs * (probs <= 0.75), 1, keepdims=True), 1 - probs)
+        law = binomial_marginals(trials, probs, others)
+        pairs = -trials * probs[:, :, None] * probs[:, None]
+        return law.replace(
+            covariance=jnp.where(jnp.eye(probs.shape[1], dtype=bool), law.matrices, pairs),
+            observation=lambda x: jnp.where(jnp.abs(x.sum() - trials) > 0.5 + 4 * epsilon(x) * trials, -1, x),
+        )
+
     def sample(self, params: SimplexParams, z: Array, key: Array, given: Any) -> Array:
         probs = params.probs[z]
-        return jax.random.multinomial(key, as_trials(given, probs[:, :1])[:, 0], probs, dtype=probs.dtype)
+        return draws.multinomial(key, as_trials(given, probs[:, :1])[:, 0], probs)
 
     def given(self, x: Array) -> Array:
         return jnp.nansum(x, 1)
