@@ -32,6 +32,7 @@ from jaxem.families.columnwise.log_normal import LogNormal
 from jaxem.families.columnwise.negative_binomial import NegativeBinomial
 from jaxem.families.columnwise.poisson import Poisson
 from jaxem.families.columnwise.uniform import Uniform
+from jaxem.families.columnwise.zero_inflated import ZeroInflated
 from jaxem.families.custom import CustomFamily
 from jaxem.families.elliptical.factor_analyzer import FactorAnalyzer
 from jaxem.families.elliptical.noisy_gaussian import NoisyGaussian
@@ -66,6 +67,7 @@ from jaxem.steps import (
     free_energy_terms,
     kl_gap,
     latent_mean,
+    log_posterior,
     log_prob,
     m_step,
     maximize,
@@ -140,6 +142,7 @@ __all__ = [
     "Uniform",
     "Update",
     "VonMisesFisher",
+    "ZeroInflated",
     "aic",
     "align",
     "bic",
@@ -162,6 +165,7 @@ __all__ = [
     "latent_mean",
     "likelihood_ratio_test",
     "load",
+    "log_posterior",
     "log_prob",
     "m_step",
     "marginal",

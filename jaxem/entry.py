@@ -34,6 +34,11 @@ def read(model: Model, data: Any, names: Names | None = None) -> Data:
     return model.read(matched(model, data, {} if names is None else names))
 
 
+def absorb(model: Any, data: Any) -> tuple[Any, Any]:
+    """`Model.absorb`. What is no model passes, for `read` to refuse."""
+    return model.absorb(data) if isinstance(model, Model) else (model, data)
+
+
 def matched(model: Model, data: Any, names: Names) -> Any:
     """The data still as the user gave them, but with the columns of frames in the order of `names`."""
     return by_name(data, names, just_gate=isinstance(model, ComponentModel) and model.family.reads_names)
@@ -97,18 +102,20 @@ def call(
     use: Use = Use.ONCE,
     pads: bool = False,
     slack: Slack = Slack.DOUBLE,
+    widens: bool = True,
 ) -> T:
     """`function(model, params, rows, *args)`, compiled. Concrete data that are bad raise `ValueError`.
 
     A `local` function sees sharded rows a shard at a time. Each of its results has a row for each of them, or is
-    summed by `Rows.sum`. If it `pads`, a plain call adds idle rows and components; `args` then have a row for each
-    row, and so have the results for `Use.EACH`.
+    summed by `Rows.sum`. If it `pads`, a plain call adds idle rows, and idle components if it also `widens`; `args` then
+    have a row for each row, and so have the results for `Use.EACH`.
     """
     if isinstance(model, ComponentModel) and (params is not None or local) and not isinstance(params, Params):
         raise ValueError(
             f"The order is (model, params, data), but the second is a {type(params).__name__}. "
             "Parameters are result.params, or what jaxem.init or model.params(**values) returns."
         )
+    model, data = absorb(model, data) if local else (model, data)
     reread = functools.partial(read, model, data, names := names_in(params))
     data = reread()
     layout = layout_of(data)
@@ -116,7 +123,7 @@ def call(
         layout = layout._replace(axes=())
     attempt = None
     if pads and layout is None and runs_now((model, params, data, args)):
-        attempt = _call_padded(function, use, slack, model, params, data, *args)
+        attempt = _call_padded(function, use, slack, widens, model, params, data, *args)
     result, valid = attempt or _call(function, layout, use, None, model, params, data, *args)
     if is_false(valid):
         explain(model, data)
@@ -129,12 +136,12 @@ def call(
 
 
 def _call_padded(
-    function: Callable[..., T], use: Use, slack: Slack, model: Any, params: Tree, data: Data, *args: Any
+    function: Callable[..., T], use: Use, slack: Slack, widens: bool, model: Any, params: Tree, data: Data, *args: Any
 ) -> Any:
     """As `_call`; or None if the arguments are wrong, since the error should speak of the user's own shapes."""
     try:
         padded = model.padded(data, slack)
-        widened = padded.widened(model) if has_k(model, params) else Widened(model)
+        widened = padded.widened(model) if widens and has_k(model, params) else Widened(model)
         arguments = widened.model, widened.widen(params), padded.data, *padded.per_row(args, widened.idle, 1)
         result, valid = _call(function, None, use, padded.filled, *arguments)
     except ValueError:

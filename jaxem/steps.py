@@ -34,6 +34,12 @@ def e_step(model: Model, params: Tree, data: Any, *, key: Array | None = None) -
     return call(_posterior, model, params, data, local=True, use=Use.EACH, pads=True)
 
 
+def log_posterior(model: ComponentModel, params: Tree, data: Any) -> Array:
+    """log q, which stays finite and differentiable where q underflows: (n, k), or (n, t, k) for an HMM's states."""
+    model = require_components(model, "log_posterior")
+    return call(_log_posterior, model, params, data, local=True, use=Use.EACH, pads=True)
+
+
 def m_step(model: Model, params: Tree, data: Any, q: Tree) -> Tree:
     """The parameters that minimise the free energy for this q. An empty component keeps those in `params`."""
     if require_model(model, "m_step").num_components:
@@ -90,7 +96,8 @@ def predict(model: ComponentModel, params: Tree, data: Any) -> Array:
 
 def latent_mean(model: Model, params: Tree, data: Any) -> Array:
     """The posterior mean of a continuous hidden variable: a denoised row, factor scores, or a smoothed state."""
-    return call(_latent_mean, require_rows(model, "latent_mean"), params, data, local=True, use=Use.EACH)
+    model = require_rows(model, "latent_mean")
+    return call(_latent_mean, model, params, data, local=True, use=Use.EACH, pads=True, widens=False)
 
 
 def filtered(model: Model, params: Tree, data: Any) -> Tree:
@@ -120,7 +127,7 @@ def distribution(model: Model, params: Tree, *, given: Any = None) -> Distributi
     `given` is as for `sample`, and its rows make a batch axis. So do the leading axes of parameters from `jax.vmap`.
     """
     require_model(model, "distribution")
-    return _distribution(model, params, model.read_given(given) if isinstance(model, ComponentModel) else given)
+    return _distribution(model, params, as_arrays(given, "given"))
 
 
 @compiled()
@@ -235,6 +242,10 @@ def _rows(model: Model, params: None, rows: Rows) -> Rows:
 
 def _posterior(model: Model, params: Tree, rows: Rows) -> Tree:
     return model.posterior(params, rows)
+
+
+def _log_posterior(model: ComponentModel, params: Tree, rows: Rows) -> Array:
+    return model.log_posterior(params, rows)
 
 
 def _drawn_posterior(model: Model, params: Tree, rows: Any, key: Array) -> Tree:

@@ -267,6 +267,10 @@ class ProductKernel(Kernel):
     def rounding_error(self) -> Array | float:
         return _total(kernel.rounding_error() for kernel in self.kernels.values())
 
+    def latent_mean(self, x: Named, q: Array) -> Named | None:
+        means = {name: kernel.latent_mean(x[name], q) for name, kernel in self.kernels.items()}
+        return {name: mean for name, mean in means.items() if mean is not None} or None
+
 
 def _total(terms: Any) -> Any:
     return functools.reduce(operator.add, terms)

@@ -18,7 +18,7 @@ from jaxem.data.arrays import Data, Reread, refuse_destroyed
 from jaxem.data.names import names_in, with_names
 from jaxem.data.padding import Padded, Slack, Widened
 from jaxem.data.shards import Layout, layout_of
-from jaxem.entry import as_key, enter, explain, is_false, over_rows, read
+from jaxem.entry import absorb, as_key, enter, explain, is_false, over_rows, read
 from jaxem.fitting import precision
 from jaxem.fitting.derivatives.implicit import with_implicit_derivative
 from jaxem.fitting.derivatives.unrolled import guided_start, unroll, unroll_start
@@ -113,6 +113,7 @@ def fit_quietly(
     **run_options: Any,
 ) -> Result:
     """`fit` without its warnings."""
+    model, data = absorb(model, data)
     reread = functools.partial(read, model, data, names := names_in(init))
     data = reread()
     if algorithm is None:  # the length of an extrapolation is not a smooth function of the data

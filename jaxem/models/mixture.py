@@ -124,6 +124,12 @@ class Mixture(Components, RowwiseModel):
 
     # Data.
 
+    def absorb(self, data: Any) -> tuple[Self, Any]:
+        family, x = self.family.absorb(data.x if isinstance(data, Data) else data)
+        if family is self.family:
+            return self, data
+        return self.replace(family=family), data.replace(x=x) if isinstance(data, Data) else x
+
     def observe(self, data: Data, dtype: Any) -> Data:
         if data.lengths is not None:
             raise ValueError("lengths are for the sequences of an HMM. To leave rows out of a mixture, use weights.")
@@ -316,6 +322,24 @@ class Mixture(Components, RowwiseModel):
     def posterior(self, params: Tree, rows: Rows) -> Array:
         return self.map_joint(params, rows, lambda logits: softmax(logits)[0])
 
+    def log_posterior(self, params: Tree, rows: Rows) -> Array:
+        return self.map_joint(params, rows, lambda logits: jax.nn.log_softmax(logits, 0))
+
+    def latent_mean(self, params: Tree, rows: Rows) -> Tree:
+        kernel = self.family.kernel(params.components)
+        joint = self.joint(params, kernel)
+
+        def visit(tile: Tile) -> Tree:
+            view = kernel.view(tile.x)
+            return kernel.latent_mean(view, softmax(joint(tile, view))[0][: self.k])
+
+        if (means := rows.map(visit)) is None:
+            raise ValueError(
+                f"{type(self.family).__name__} has no continuous hidden variable. In a mixture, latent_mean needs "
+                "NoisyGaussian or FactorAnalyzer. For the posterior of the components, use e_step."
+            )
+        return means
+
     def predict(self, params: Tree, rows: Rows) -> Array:
         return self.map_joint(params, rows, arg_max)
 
@@ -411,9 +435,11 @@ class Mixture(Components, RowwiseModel):
             given, by_row = self._gated(params, given)
             log_weights = by_row.T
         names = tuple(params.column_names.items())
-        return MixtureDistribution(
+        law = MixtureDistribution(
             self.family, params.components, log_weights, given, background=self.background, names=names
         )
+        _ = law.event_shape  # raises at once if the family is not given what it needs
+        return law
 
     def _gated(self, params: MixtureParams, given: Tree, n: int | None = None) -> tuple[Tree, Array]:
         """What the family is given, and (m, n) log weights for the gate's inputs."""

@@ -84,6 +84,10 @@ class ComponentModel(Model, abc.ABC):
     def log_shares(self, params: Tree) -> Array:
         """(k,) logs of the shares that the components are expected to have, at least roughly."""
 
+    def log_posterior(self, params: Tree, rows: Rows) -> Array:
+        """The log of each observation's posterior probabilities, with the components on the last axis."""
+        raise ValueError(f"{type(self).__name__} has no log_posterior.")
+
     @abc.abstractmethod
     def predict(self, params: Tree, rows: Rows) -> Array:
         """The most probable value of each row's hidden variable."""

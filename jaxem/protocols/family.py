@@ -49,6 +49,10 @@ class Kernel(Node, abc.ABC):
         """(k,) size of the rounding error that all of a component's log densities share, in nats."""
         return 0.0
 
+    def latent_mean(self, x: Tree, q: Array) -> Tree:
+        """(..., t) posterior means of the family's continuous hidden variable, for (k, t) q. None if it has none."""
+        return None
+
 
 class GuardedKernel(Kernel):
     """A kernel that goes to some expense so that rows of density 0 do not turn its gradient into NaN."""
@@ -254,6 +258,13 @@ class Family(Node, abc.ABC):
     def read(self, x: Any) -> Any:
         """A chance to see the user's own object, such as a frame, before it becomes arrays."""
         return x
+
+    def absorb(self, x: Any) -> tuple["Family", Any]:
+        """A family that holds what all rows of the user's observations share, and the observations without it.
+
+        It only saves work: `read` must also accept the whole.
+        """
+        return self, x
 
     def observe(self, x: Tree, dtype: Any) -> Tree:
         """The observations in their standard shape and type. Raises `ValueError` for a wrong shape."""

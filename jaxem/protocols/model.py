@@ -222,6 +222,10 @@ class Model(Node):
         """Whatever the user passed, as `Data` of arrays. Runs outside `jit`."""
         return as_array_data(data)
 
+    def absorb(self, data: Any) -> tuple["Model", Any]:
+        """As `Family.absorb`, for whatever the user passed. The model has the same parameters and results."""
+        return self, data
+
     def observe(self, data: Data, dtype: Any) -> Data:
         """Every field in its standard shape and type. Raises `ValueError` for a wrong shape."""
         used = ("x", "weights") if self.has_rows else ("x",)

@@ -41,6 +41,8 @@ class Bernoulli(CellFamily):
     prior_types = (Beta,)
     support = "0 or 1"
     cancels = False
+    discrete = True
+    inflatable = False
 
     def in_support(self, x: Tree) -> Array:
         return (x == 0) | (x == 1)

@@ -84,6 +84,7 @@ class Binomial(Bernoulli):
 
     support = "a count of successes from 0 to its trials"
     cancels = True
+    inflatable = True
 
     def read(self, x: Any) -> Counts:
         if not isinstance(x, tuple) or len(x) != 2:

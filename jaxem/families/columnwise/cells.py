@@ -35,6 +35,12 @@ class CellFamily(Columnwise):
     short: ClassVar[bool] = False
     """Whether `cell_log_prob` and `moments` are so short that they are best fused with the sums over them."""
 
+    discrete: ClassVar[bool] = False
+    """Whether cells are counts, so that 0 has a probability of its own."""
+
+    inflatable: ClassVar[bool] = True
+    """Whether extra zeros can be told from the family's own, as `ZeroInflated` needs."""
+
     @abc.abstractmethod
     def solve(self, about: Tree, weight: Array, means: Arrays, prior: Any) -> Estimate:
         """The M-step of each cell, from its weight and its means of `moments`. `floored` and `rough` are by cell."""

@@ -110,6 +110,7 @@ class NegativeBinomial(CellFamily):
     params_type = NegativeBinomialParams
     domains: ClassVar = {"mean": NON_NEGATIVE, "dispersion": NON_NEGATIVE}
     support = "a count"
+    discrete = True
     linear = False
     most_repeats = 24
 

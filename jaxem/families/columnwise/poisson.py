@@ -37,6 +37,7 @@ class Poisson(CellFamily):
     domains: ClassVar = {"rate": NON_NEGATIVE}
     prior_types = (Gamma,)
     support = "a count"
+    discrete = True
 
     def in_support(self, x: Array) -> Array:
         return is_count(x)

@@ -163,6 +163,10 @@ class FactorKernel(Kernel):
         cells = eps * (jnp.abs(p.log_scale) + jnp.sqrt(p.variance) / p.scale) + jnp.square(eps * p.mean / p.scale)
         return cells.sum(1) + eps * conditioning * self.missing
 
+    def latent_mean(self, x: Scores, q: Array) -> Array:
+        """Each component's own scores. Its factors are not another's, so they are not averaged."""
+        return x.factors
+
 
 def maximize(about: FactorParams, stats: Stats, free: FactorParams, least: Array | None) -> Estimate:
     """New parameters. Only the leaves that are true in `free` move; the anchor holds the values of the others."""
