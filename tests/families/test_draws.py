@@ -45,7 +45,9 @@ def test_gamma(key, dtype, x64):
 
 def test_gamma_draws_are_differentiable(key):
     """The mean of a gamma is its shape."""
-    slopes = jax.jit(jax.grad(lambda a: jnp.mean(a * jnp.exp(draws.log_gamma_ratio(key, jnp.tile(a, (5000, 1)))), 0).sum()))
+    slopes = jax.jit(
+        jax.grad(lambda a: jnp.mean(a * jnp.exp(draws.log_gamma_ratio(key, jnp.tile(a, (5000, 1)))), 0).sum())
+    )
     assert np.allclose(slopes(np.float32([0.5, 6])), 1, atol=0.05)
 
 

@@ -46,4 +46,6 @@ def test_derivatives_by_whole_shapes(x64):
     def scipys(v):
         return special.betainc(*v[:3]) + special.gammaincc(v[0], v[3])
 
-    assert_allclose(jax.jit(jax.grad(ours))(point), [(scipys(point + h) - scipys(point - h)) / 2e-5 for h in step], 1e-7)
+    assert_allclose(
+        jax.jit(jax.grad(ours))(point), [(scipys(point + h) - scipys(point - h)) / 2e-5 for h in step], 1e-7
+    )
