@@ -107,8 +107,8 @@ def call(
     """`function(model, params, rows, *args)`, compiled. Concrete data that are bad raise `ValueError`.
 
     A `local` function sees sharded rows a shard at a time. Each of its results has a row for each of them, or is
-    summed by `Rows.sum`. If it `pads`, a plain call adds idle rows, and idle components if it also `widens`; `args` then
-    have a row for each row, and so have the results for `Use.EACH`.
+    summed by `Rows.sum`. If it `pads`, a plain call adds idle rows, and idle components if it also `widens`; `args`
+    then have a row for each row, and so have the results for `Use.EACH`.
     """
     if getattr(model, "has_values", False) and (params is not None or local) and not isinstance(params, Params):
         raise ValueError(

@@ -115,9 +115,7 @@ class Incomplete:
             log_scale = self.params.observation.log_scale[:, None, None]
             return jnp.where(seen, jnp.exp(-log_scale), 0), log_scale
         seen, variances = jnp.moveaxis(seen, 0, -1), diagonal(self.covariance)
-        lower, pivots = ldl(
-            jnp.where(seen[..., None] & seen[..., None, :], self.covariance, diagonal_matrix(variances))
-        )
+        lower, pivots = ldl(jnp.where(seen[..., None] & seen[..., None, :], self.covariance, diagonal_matrix(variances)))
         pivots = jnp.maximum(pivots, jnp.exp(2 * self.params.observation.log_scale))  # as it is but for rounding
         whitening = jnp.where(seen, lax.rsqrt(pivots), 0)[..., None] * invert_unit_lower(lower)
         return jnp.moveaxis(whitening, (2, 3), (0, 1)), 0.5 * jnp.log(jnp.moveaxis(pivots, -1, 0))
@@ -136,10 +134,7 @@ class Incomplete:
         return jnp.where(seen, columns, jnp.tensordot(self.covariance, solved, 1))
 
     def collapsed(self, block: Block) -> Collapsed:
-        loading, white = (
-            self._whiten(block, self.emission),
-            self._whiten(block, _residuals(self.params, block)[:, None]),
-        )
+        loading, white = self._whiten(block, self.emission), self._whiten(block, _residuals(self.params, block)[:, None])
         log_density = -self.log_normalizer(block)
         if len(white) > self.params.sizes.dim:
             loading, white, outside = _collapse(loading, white)

@@ -103,9 +103,7 @@ def _over_time(step: Callable[[T, Any], tuple[T, Any]], carry: T, xs: Tree, reve
     varying = {i: jnp.moveaxis(leaf, -2, 0) for i, leaf in enumerate(leaves) if leaf.shape[-2] == length}
 
     def visit(carry: T, now: dict[int, Array]) -> tuple[T, Any]:
-        return step(
-            carry, structure.unflatten(now[i] if i in now else leaf[..., 0, :] for i, leaf in enumerate(leaves))
-        )
+        return step(carry, structure.unflatten(now[i] if i in now else leaf[..., 0, :] for i, leaf in enumerate(leaves)))
 
     carry, outputs = lax.scan(visit, carry, varying, reverse=reverse)
     return carry, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -2), outputs)
@@ -129,9 +127,7 @@ class Kalman:
 
     # Covariances.
 
-    def _advance(
-        self, carry: tuple[Array, Array], loading: Array
-    ) -> tuple[tuple[Array, Array], tuple[Gains, Backward]]:
+    def _advance(self, carry: tuple[Array, Array], loading: Array) -> tuple[tuple[Array, Array], tuple[Gains, Backward]]:
         """One step of S, and of the derivative of the prediction for the initial mean."""
         (factor, memory), m, q = carry, self.dim, len(loading)
         mapped = product(_stacked([loading, self.transition], 0), jnp.concatenate([factor, memory], 1))
@@ -155,18 +151,14 @@ class Kalman:
         whitening = transposed(noise[:, :q])  # as ν enters y with the identity, its covariance with ε is that inverse
         sensitivity = product(whitening, y[:, m:])
         log_determinant = jnp.log(jnp.where(jnp.eye(q, dtype=bool)[..., None], innovation[:, :q], 1)).sum((0, 1))
-        gains = Gains(
-            whitening, product(following[:, :q], whitening), others[: 2 * m, :q], sensitivity, log_determinant
-        )
+        gains = Gains(whitening, product(following[:, :q], whitening), others[: 2 * m, :q], sensitivity, log_determinant)
         carry = following[:, q:], state[:, m:] - product(following[:, :q], sensitivity)
         return carry, (gains, Backward(others[:, q:], rest[q:]))
 
     def _table(self, loading: Array, tiles: Tiles) -> tuple[Tree, Any]:
         """The matrices of each step up to the steady state, time first, and the number of those steps."""
         if not self.shortcuts:
-            return lax.scan(lambda carry, _: self._advance(carry, loading), self.first, length=tiles.length)[
-                1
-            ], tiles.length
+            return lax.scan(lambda carry, _: self._advance(carry, loading), self.first, length=tiles.length)[1], tiles.length
         advance, longest = jax.jit(self._advance), tiles.lengths.max()
 
         def step(state: Any) -> Any:
@@ -220,9 +212,7 @@ class Kalman:
             score = jnp.sum(slopes * _pooled(weights * white, slopes)[:, None], (0, 2, 3))
             information = jnp.einsum("qitn,qjtn->ij", slopes * _pooled(weights, slopes), slopes)
             means = apply(gains.update, white) + jnp.pad(predicted, ((m, 0), (0, 0), (0, 0)))
-            return (mean, covariances, _add(sums, Totals(log_prob.sum(0), score, information))), Filtered(
-                means, backward
-            )
+            return (mean, covariances, _add(sums, Totals(log_prob.sum(0), score, information))), Filtered(means, backward)
 
         mean = jnp.broadcast_to(self.params.initial_mean[:, None], (m, n))
         covariances = None if self.table else tuple(jnp.broadcast_to(part, (m, m, n)) for part in self.first)

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxem.data.arrays import Data
+
 from jaxem.numerics.control import in_own_settings, on_cpu, varying_like
 from jaxem.numerics.pytree import Node, Tree, static
 
@@ -94,9 +95,7 @@ class Tiles(Node):
         whole = Block.of(data)
         time = jnp.broadcast_to(jnp.arange(blocks * steps, dtype=jnp.int32).reshape(blocks, -1), (count, blocks, steps))
         weights, lengths = (jnp.pad(v, (0, count * width - n)).reshape(count, -1) for v in (data.weights, data.lengths))
-        return cls(
-            Block(cut(whole.x), cut(whole.inputs), cut(whole.next_inputs), time), weights, lengths, places, length
-        )
+        return cls(Block(cut(whole.x), cut(whole.inputs), cut(whole.next_inputs), time), weights, lengths, places, length)
 
     def map(self, function: Callable[["Tiles"], T]) -> T:
         """The results for each tile, stacked."""
@@ -134,9 +133,7 @@ def scan_first(count: Any, step: Callable[[T, Any], tuple[T, Any]], carry: T, xs
 
 
 def entry(tree: T, index: Any) -> T:
-    return jax.tree.map(
-        lambda leaf: lax.dynamic_index_in_dim(leaf, index, 0, False, allow_negative_indices=False), tree
-    )
+    return jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, index, 0, False, allow_negative_indices=False), tree)
 
 
 def buffers(like: T, length: int) -> T:
@@ -171,9 +168,7 @@ def with_shortcuts(function: Callable[..., T], *args: Tree) -> T:
         moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)}
 
         def of_moving(values: dict[int, Array]) -> T:
-            return function(
-                *structure.unflatten(values.get(i, leaf) for i, leaf in enumerate(primals)), shortcuts=False
-            )
+            return function(*structure.unflatten(values.get(i, leaf) for i, leaf in enumerate(primals)), shortcuts=False)
 
         return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
 

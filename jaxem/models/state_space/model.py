@@ -282,9 +282,7 @@ class StateSpace(Model):
             inputs = _inputs(params, None, n, given.steps)
         else:
             length = given.shape[given.ndim == 3]
-            inputs = _inputs(
-                params, given if given.ndim == 3 else jnp.broadcast_to(given, (n, *given.shape)), n, length
-            )
+            inputs = _inputs(params, given if given.ndim == 3 else jnp.broadcast_to(given, (n, *given.shape)), n, length)
         shapes = (n,), (inputs.shape[1], n), inputs.shape[:2]
         first, moves, noise = (
             jax.random.normal(key, (*shape, len(equation.lower)), inputs.dtype) @ equation.factor.T
@@ -332,12 +330,8 @@ class StateSpace(Model):
         values = fixed | {name: read_value(name, value, partial=False) for name, value in values.items()}
         if absent := [name for name in NAMES if name not in values and not name.endswith(("offset", "mean", "ients"))]:
             raise ValueError(f"StateSpace.params needs the values {absent}.")
-        columns = max(
-            values[name].shape[0] if values[name].ndim else 1 for name in values if name.startswith("emission")
-        )
-        inputs = max(
-            (value.shape[-1] for name, value in values.items() if name.endswith("ients") and value.ndim), default=0
-        )
+        columns = max(values[name].shape[0] if values[name].ndim else 1 for name in values if name.startswith("emission"))
+        inputs = max((value.shape[-1] for name, value in values.items() if name.endswith("ients") and value.ndim), default=0)
         return _from_values(self, values, Sizes(self.dim, columns, inputs))
 
     def values(self, params: Tree, stored: bool = False) -> Values:

@@ -147,10 +147,7 @@ class Pattern(NamedTuple):
         found = []
         for part, names in WEIGHTS.items():
             weights, covariance = joined(part, fixed, sizes, dtype)
-            is_diagonal, is_uniform = (
-                part in self.diagonal or len(weights) == 1,
-                {*self.free, *self.traced}.isdisjoint(names),
-            )
+            is_diagonal, is_uniform = part in self.diagonal or len(weights) == 1, {*self.free, *self.traced}.isdisjoint(names)
             held = weights if fixed.keys() & names else None, covariance if f"{part}_covariance" in fixed else None
             found.append(Constraint(*held, is_diagonal, is_uniform))
         return found

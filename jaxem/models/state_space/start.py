@@ -86,9 +86,7 @@ def _moments(data: Data, window: int, constraint: Constraint, axis_name: object)
             free, coefficients = jnp.isnan(fixed), jnp.nan_to_num(fixed)
         gram = outer(inputs, inputs)[..., None]
         right = outer(inputs, x) / share - gram[..., 0] @ coefficients.T
-        coefficients += solve_free(
-            gram, right, free.T, (_RIDGE * (diagonal(gram[..., 0]) + 1e-6 * level**2))[:, None]
-        ).T
+        coefficients += solve_free(gram, right, free.T, (_RIDGE * (diagonal(gram[..., 0]) + 1e-6 * level**2))[:, None]).T
         x, centre = jnp.where(seen, x - inputs @ coefficients.T, 0), centre - coefficients @ level
     scale = jnp.sqrt(mean(x**2, seen))
     scale = jnp.where(scale > 0, scale, jnp.where(centre == 0, 1, 1e-3 * jnp.abs(centre)))
@@ -169,10 +167,7 @@ def _arranged(
         level, opening = (_least_squares(emission / units, targets, used, 1e-7) / units[:, None]).T
         first = jnp.where(structured, opening, first)
 
-    emission, inputs = (
-        scale[:, None] * emission,
-        jnp.zeros_like(series.coefficients, shape=(dim, series.coefficients.shape[1])),
-    )
+    emission, inputs = scale[:, None] * emission, jnp.zeros_like(series.coefficients, shape=(dim, series.coefficients.shape[1]))
     is_known = (series.sequences == 1) & (initial.weights is None)
     spread = jnp.where(is_known, _KNOWN_START * innovation, spread)
     values = [
@@ -184,10 +179,7 @@ def _arranged(
         ),
     ]
     return StateSpaceParams(
-        *(
-            c.factored(weights, cov, _RIDGE * diagonal(cov))
-            for c, (weights, cov) in zip(constraints, values, strict=True)
-        )
+        *(c.factored(weights, cov, _RIDGE * diagonal(cov)) for c, (weights, cov) in zip(constraints, values, strict=True))
     )
 
 
