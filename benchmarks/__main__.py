@@ -19,6 +19,7 @@ SUITES = [
     "algorithms",
     "workflow",
     "derivatives",
+    "distributions",
     "scale",
     "hmm",
     "sweep",

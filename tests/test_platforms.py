@@ -40,6 +40,7 @@ COLUMNS = {  # these share one program
         jaxem.Poisson(),
         jaxem.Exponential(),
         jaxem.Gamma(),
+        jaxem.ZeroInflated(jaxem.Poisson()),
         jaxem.LogNormal(),
         jaxem.Beta(),
         jaxem.NegativeBinomial(),

@@ -35,6 +35,7 @@ nav:
       - recipes.md
       - frames.md
       - analysis.md
+      - distributions.md
       - plots.md
       - files.md
       - migrating.md

@@ -24,7 +24,7 @@ from jaxem.numerics.control import compiled, is_concrete
 from jaxem.numerics.linalg import diagonal, invert_unit_lower, ldl, matvec
 from jaxem.numerics.pytree import Tree, epsilon, float_type, static
 from jaxem.numerics.roots import invert_cdf
-from jaxem.protocols.distribution import Distribution, Marginals
+from jaxem.protocols.distribution import Distribution, Marginals, is_shape
 from jaxem.protocols.family import Family
 
 Shape = tuple[int, ...]
@@ -75,7 +75,7 @@ class CompiledDistribution(Distribution):
 
     @compiled("method")
     def _apply(self, method: str, x: Tree) -> Tree:
-        events, structure = jax.tree.flatten(self.event_shape, is_leaf=_is_shape)
+        events, structure = jax.tree.flatten(self.event_shape, is_leaf=is_shape)
         by_column, dtype = method != "_log_prob", float_type(self)
         try:
             leaves = [x] * len(events) if by_column and isinstance(x, Array) else structure.flatten_up_to(x)
@@ -93,10 +93,6 @@ class CompiledDistribution(Distribution):
         if not by_column:
             return result
         return jax.tree.map(lambda leaf, add: leaf[..., 0] if add else leaf, result, structure.unflatten(added))
-
-
-def _is_shape(node: Any) -> bool:
-    return isinstance(node, tuple) and all(isinstance(size, int) for size in node)
 
 
 def _lacks_column_axis(leaf: Array, event: Shape, batch: Shape) -> bool:
@@ -240,7 +236,7 @@ class MixtureDistribution(CompiledDistribution):
         return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), result)
 
     def _batch_of(self, x: Tree) -> Shape:
-        leaf, event = jax.tree.leaves(x)[0], jax.tree.leaves(self.event_shape, is_leaf=_is_shape)[0]
+        leaf, event = jax.tree.leaves(x)[0], jax.tree.leaves(self.event_shape, is_leaf=is_shape)[0]
         return leaf.shape[: leaf.ndim - len(event)]
 
     def _marginals(self, given: Tree) -> Tree:

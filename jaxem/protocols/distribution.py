@@ -62,6 +62,11 @@ class Distribution(Node, abc.ABC):
         """For each column, the least value at which its `cdf` reaches its entry of `p`."""
 
 
+def is_shape(node: Any) -> bool:
+    """Whether this is a leaf of an `event_shape`."""
+    return isinstance(node, tuple) and all(isinstance(size, int) for size in node)
+
+
 def _same(x: Tree) -> Tree:
     return x
 

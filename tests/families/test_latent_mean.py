@@ -1,5 +1,7 @@
 """Denoising, factor scores and log q, against the formulas in NumPy."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -75,3 +77,16 @@ def test_log_posterior_does_not_underflow():
     assert_allclose([value, *slope], [-200, 20], 1e-5)
     with pytest.raises(ValueError, match="no continuous hidden variable"):
         jaxem.latent_mean(model, params, np.zeros(1))
+
+
+def test_log_posterior_of_a_chain_is_the_sum_over_its_paths():
+    initial, transition = np.array([1.0, 0.0]), np.array([[0.9, 0.1], [0.3, 0.7]])
+    model, x = jaxem.HMM(jaxem.Gaussian(), 2), np.array([0.0, 19.0, 1.0, 10.0])
+    components = {"mean": [[0.0], [20.0]], "covariance": [[1.0]]}
+    params = model.params(initial=initial, transition=transition, components=components)
+    paths = np.array(list(itertools.product([0, 1], repeat=4)))[:8]  # those that begin in state 0
+    joint = np.log(transition[paths[:, :-1], paths[:, 1:]]).sum(1) + stats.norm.logpdf(x, 20 * paths).sum(1)
+    expected = [[special.logsumexp(joint[states == z]) for z in (0, 1)] for states in paths.T[1:]]
+    found = jaxem.log_posterior(model, params, x)[0]
+    assert_allclose(found[1:], expected - special.logsumexp(joint), atol=1e-3)
+    assert found[0, 1] < -100 and found[1:].min() < -150

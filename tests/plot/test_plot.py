@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
@@ -13,6 +14,7 @@ from scipy import stats
 
 import jaxem
 from jaxem import plot
+from jaxem.models.distributions import Normal
 from jaxem.plot.search import _labels
 
 matplotlib.use("agg")
@@ -135,6 +137,19 @@ def test_the_criterion_the_history_and_the_restarts(faithful, key):
     assert_array_equal(plot.restarts(result).lines[0].get_ydata(), result.runs.log_likelihood)
     with pytest.raises(ValueError, match="no history"):
         plot.history(result.replace(history=np.zeros(0)))
+
+
+def test_a_fan_follows_its_series():
+    frame = pd.DataFrame({"other": np.zeros(5), "level": np.arange(5.0)})
+    mean, variance = np.float32([[[0, 5], [0, 6]]]), np.float32([1, 4])[None, :, None, None]
+    future = Normal(jnp.asarray(mean), jnp.asarray(variance * np.eye(2)))
+    ax = plot.forecast(frame, future, column="level", masses=[0.95], last=3)
+    assert_allclose(ax.lines[0].get_xydata(), [[2, 2], [3, 3], [4, 4]])
+    assert_allclose(ax.lines[1].get_xydata()[-2:], [[5, 5], [6, 6]])
+    assert_allclose(ax.collections[0].get_paths()[0].get_extents().intervaly, 6 + 1.96 * np.array([-2, 2]), 1e-4)
+    assert ax.get_ylabel() == "level"
+    with pytest.raises(ValueError, match="no sequence 1"):
+        plot.forecast(frame, future, sequence=1)
 
 
 def test_the_legend_names_only_what_differs_between_products():

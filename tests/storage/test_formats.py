@@ -70,6 +70,9 @@ CASES = {
     "log_normal": mixture(jaxem.LogNormal(), {"mu": REAL, "sigma": POSITIVE}),
     "beta": mixture(jaxem.Beta(), {"alpha": POSITIVE, "beta": SHARES}),
     "negative_binomial": mixture(jaxem.NegativeBinomial(), {"mean": POSITIVE, "dispersion": SHARES}),
+    "zero_inflated": mixture(
+        jaxem.ZeroInflated(jaxem.Poisson(prior=priors.Gamma(2.0, 1.0))), {"inflation": SHARES, "rate": POSITIVE}
+    ),
     "von_mises_fisher": mixture(jaxem.VonMisesFisher(), {"direction": SHARES**0.5, "concentration": POSITIVE[1]}),
     "bernoulli": mixture(jaxem.Bernoulli(prior=priors.Beta(2.0, 3.0)), {"probs": SHARES}),
     "binomial": mixture(jaxem.Binomial(), {"probs": SHARES}),

@@ -284,6 +284,9 @@ class HMM(Components):
     def posterior(self, params: Tree, rows: Any) -> Paths:
         return rows.map(lambda tile: Pass(self, rows, tile).posterior(params))
 
+    def log_posterior(self, params: Tree, rows: Any) -> Array:
+        return rows.map(lambda tile: Pass(self, rows, tile, in_logs=True).log_posterior(params))
+
     def predict(self, params: Tree, rows: Any) -> Array:
         return rows.map(lambda tile: Pass(self, rows, tile, in_logs=True).viterbi(params))
 

@@ -160,6 +160,11 @@ class Pass:
         log_probs = recursions.filter_in_logs(self.trellis(params, relative=True)[0], self.layout)
         return self.layout.join(jnp.where(self.real[:, None], log_probs, -jnp.inf))
 
+    def log_posterior(self, params: Tree) -> Array:
+        """(length, k, sequences) log p(z_t | x). It is −∞ in padding and for impossible states."""
+        log_probs = recursions.log_marginals(self.trellis(params, relative=True)[0], self.layout)
+        return self.layout.join(jnp.where(self.real[:, None] & ~(log_probs < IMPOSSIBLE / 2), log_probs, -jnp.inf))
+
     def viterbi(self, params: Tree) -> Array:
         """(length, sequences) the most probable paths, and −1 in padding."""
         path = recursions.viterbi(self.trellis(params, relative=True)[0], self.layout)

@@ -112,6 +112,19 @@ def filter_in_logs(trellis: Trellis, layout: Layout) -> Array:
     return layout.shift(before, reverse=True)
 
 
+def _backward_log_marginals(log_marginals: Array, step: tuple[Array, Trellis]) -> Array:
+    before, trellis = step
+    pairs = jax.nn.log_softmax(before[:, None] + trellis.table[1:], 0) + log_marginals
+    return jax.nn.log_softmax(jnp.where(trellis.begins, before, jax.nn.logsumexp(pairs, 1)), 0)
+
+
+def log_marginals(trellis: Trellis, layout: Layout) -> Array:
+    """(blocks, k, t) log p(z_t | x), also where the probability itself would underflow."""
+    guess = 0 * _ones(trellis, layout)
+    before = differentiable_scan(_forward_in_logs, layout, False, guess, trellis)
+    return differentiable_scan(_backward_log_marginals, layout, True, guess, (before, trellis))
+
+
 def smooth_in_logs(trellis: Trellis, layout: Layout) -> Smoothed:
     k = trellis.emission.shape[1]
     own = Layout.of(layout.sequences, layout.length, layout.block_steps * layout.lanes, lanes_for_logs(k))
