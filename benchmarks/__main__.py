@@ -22,6 +22,7 @@ SUITES = [
     "distributions",
     "scale",
     "hmm",
+    "autoregression",
     "sweep",
 ]
 

@@ -41,8 +41,7 @@ class LinearRegression(Regression, LeastSquares):
         return x[1]
 
     def width(self, x: Pair, k: int) -> int:
-        p, r = _sizes(x)
-        return k * (2 * (p + r + 1) + (r * r if self.missing and r > 1 else 0))
+        return self.lines_width(*_sizes(x), k)
 
     def response_marginals(self, params: LineParams, predictors: Array) -> Marginals:
         errors = params.lines.errors
