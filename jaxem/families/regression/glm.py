@@ -16,6 +16,7 @@ from jaxem.numerics.checks import Faults, positive_integer
 from jaxem.numerics.design import Basis, LinearParams, Weighting, predictor
 from jaxem.numerics.metric import Information, Informed
 from jaxem.numerics.pytree import Stats, Tree, epsilon, static
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate, Kernel, Values
 
 
@@ -122,6 +123,9 @@ class GLM(Regression, Informed):
     def sample(self, params: LinearParams, z: Array, key: Array, given: Tree) -> Pair:
         covariates, eta = self.given_predictors(params, z, given)
         return covariates, self.response.draw(key, eta)
+
+    def response_marginals(self, params: LinearParams, predictors: Array) -> Marginals:
+        return self.response.marginals(predictors)
 
     def impute(self, params: LinearParams, x: Pair, q: Array) -> Pair:
         covariates, response = x
