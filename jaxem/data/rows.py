@@ -290,6 +290,6 @@ def _fill_absent(data: Data, present: Array, axis_name: Any) -> tuple[Data, Data
 
 def map_rows(function: Callable[[Tree], T], x: Tree, width: int) -> T:
     """`Rows.map` for plain arrays with the rows first. `function` gets a tile of them, with the rows last."""
-    unchecked = {"": np.zeros(1, bool)}
+    unchecked: Any = {"": np.zeros(1, bool)}
     rows = as_rows(Data(x), float_type(x), None, lambda _: unchecked, lambda data: data, width, None, Use.EACH)
     return rows.map(lambda tile: function(tile.x))

@@ -59,7 +59,7 @@ def in_own_settings(function: F) -> F:
 
 def on_cpu() -> bool:
     """Whether the default device is a CPU. `jit` traces a function anew when that device changes."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     return (jax.default_backend() if chosen is None else getattr(chosen, "platform", chosen)) == "cpu"
 
 
@@ -68,7 +68,7 @@ def device_of(tree: Tree) -> contextlib.AbstractContextManager[Any]:
     if jax.default_backend() != "cpu":  # else there is no other kind
         for leaf in jax.tree.leaves(tree):
             if isinstance(leaf, Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
-                own = next(iter(leaf.sharding.addressable_devices))
+                own: Any = next(iter(leaf.sharding.addressable_devices))
                 return contextlib.nullcontext() if (own.platform == "cpu") == on_cpu() else jax.default_device(own)
     return contextlib.nullcontext()
 

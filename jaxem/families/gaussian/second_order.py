@@ -66,7 +66,7 @@ class NormalSecondOrder(SecondOrder):
         mixed = first[:, place[:, i], j[None]] + first[:, place[:, j], i[None]]
         orders = (i, j), (j, i)
         both = sum(second[:, place[np.ix_(a, c)], place[np.ix_(b, e)]] for a, b in orders for c, e in orders)
-        return jnp.block([[sums[:, place, 0], mixed], [mixed.mT, both]])
+        return jnp.block([[sums[:, place, 0], mixed], [mixed.mT, jnp.asarray(both)]])
 
 
 class ExactSecondOrder(NormalSecondOrder):
