@@ -77,6 +77,7 @@ from jaxem.steps import (
     values,
 )
 from jaxem.storage import load, save
+from jaxem.variational.model import Variational
 
 
 def __getattr__(name: str) -> Any:
@@ -139,6 +140,7 @@ __all__ = [
     "StudentT",
     "Uniform",
     "Update",
+    "Variational",
     "VonMisesFisher",
     "aic",
     "align",

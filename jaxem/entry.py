@@ -58,7 +58,7 @@ def enter(
     rows = rows if use is Use.EACH else model.with_floor(rows)
     if params is None:
         return None, rows
-    model.check(params, rows)
+    model.check(params := model.completed(params, rows), rows)
     return model.constrain(cast(params, dtype)), rows
 
 

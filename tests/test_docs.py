@@ -21,6 +21,7 @@ LAYERS = [
     ["priors", "iterative", "entry"],
     ["families"],
     ["models"],
+    ["variational"],
     ["steps"],
     ["algorithms"],
     ["fitting"],

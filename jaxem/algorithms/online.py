@@ -135,7 +135,7 @@ class Online(Algorithm):
         def maximize(window: Window) -> Window:
             about = window.anchor if model.anchored else window.update.params
             update = model.maximize(about, jax.tree.map(lambda s: s * (total / stats.weight), stats))
-            full = model.can_maximize(update.shares, rows, batch) | overdue
+            full = model.can_maximize(window.update.params, update.shares, rows, batch) | overdue
             return window.replace(update=tree_where(full, update, window.update), full=full)
 
         overdue = size >= (64 * span if most is None else most)

@@ -153,6 +153,10 @@ class Rows(Node):
         tiles = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, lanes), self.tiles)
         return tiles, start + jnp.arange(lanes) >= first
 
+    def total_of(self, values: Array) -> Array:
+        """The weighted sum of (n,) values over all shards."""
+        return across(lax.psum, jnp.sum(self.tiles.weights.reshape(-1)[: self.size] * values), self.axis_name)
+
     @property
     def live_tiles(self) -> Any:
         """How many tiles hold more than padding."""

@@ -165,7 +165,7 @@ def conclude(model: Model, rows: Any, run: Run) -> Outcome:
         status=run.status,
         num_steps=run.steps,
         num_passes=jnp.ceil(state.passes).astype(jnp.int32),
-        collapsed=(empty | (state.floored > 0)) & model.active,
+        collapsed=(empty | (state.floored > 0)) & model.used(params),
         history=run.history,
         recorded=run.recorded,
         runs=None,
@@ -192,7 +192,7 @@ def scored(model: Model, rows: Any, outcome: Outcome, log_likelihood: Array) -> 
     log_likelihood = xp.where(valid, log_likelihood, np.nan)
     broken = valid & model.has_likelihood & ~xp.isfinite(log_likelihood)
     status, flaw = xp.where(broken, np.int32(Status.NON_FINITE), status), xp.where(broken, np.int32(Flaw.FAILED), flaw)
-    result = result.replace(log_likelihood=log_likelihood, status=status, flaw=flaw)
+    result = result.replace(log_likelihood=model.reported(log_likelihood, log_prior), status=status, flaw=flaw)
     return outcome.replace(result=result, energy=-(log_likelihood + log_prior) / total)
 
 

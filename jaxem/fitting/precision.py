@@ -20,7 +20,7 @@ def marked(model: Model, result: Result) -> Result:
     xp, ruined = array_module(result), False
     for spread in spreads(model, result.params):
         k, spacing = len(spread.centre), spread.spacing
-        active, coarse = model.active[:k, None], spread.is_coarse
+        active, coarse = model.used(result.params)[:k, None], spread.is_coarse
         # Beside components that the floats resolve, one that rests on their spacing holds a code such as -999.
         tied = spread.is_tied & xp.any(active & ~coarse, 0, keepdims=True)
         # A column whose residual is lost in every component is widened, as a copy would be.

@@ -28,6 +28,7 @@ class Survey(Node):
         width: Roughly how many numbers a pass holds for each row or time step.
         size: The number of rows or time steps, with any padding.
         from_few_rows: Components need not be clusters of points, and start best from a few random rows.
+        family: The model's, with the priors that it takes from the rows; or None.
     """
 
     valid: Array
@@ -41,6 +42,7 @@ class Survey(Node):
     width: int = static(default=1)
     size: int = static(default=0)
     from_few_rows: bool = static(default=False)
+    family: Any = None
 
 
 def survey(model: Model, rows: Any, start: Tree) -> tuple[Any, Survey]:
@@ -48,8 +50,8 @@ def survey(model: Model, rows: Any, start: Tree) -> tuple[Any, Survey]:
     if not isinstance(model, ComponentModel):
         return rows, Survey(rows.valid, rows.effective_size, default_tolerance(rows))
     observations, active = jax.eval_shape(model.observations, rows), model.active
-    k = active.sum(dtype=rows.dtype)
-    if start is None:
+    k, fresh = active.sum(dtype=rows.dtype), start is None
+    if fresh:
         rows = rows.replace(valid=rows.valid & (rows.count >= k))
         start = zeros_like(jax.eval_shape(model.blank, rows, jax.random.key(0)))
     num_params = jnp.asarray(model.num_params(start), rows.dtype)
@@ -76,6 +78,7 @@ def survey(model: Model, rows: Any, start: Tree) -> tuple[Any, Survey]:
         width,
         len(observations.weights),
         model.family.seed_rows(observations.x) is not None,
+        model.family_for(rows) if fresh else None,
     )
 
 

@@ -183,10 +183,10 @@ class Components(ComponentModel):
             return self.maximize(params, self.statistics(params, rows, **options))
         return checked_update(self, params, rows, **options)
 
-    def can_maximize(self, shares: Array, count: Array, rows: Rows) -> Array:
+    def can_maximize(self, params: Tree, shares: Array, count: Array, rows: Rows) -> Array:
         """A component that a few batches miss, or barely touch, would be lost for good."""
         least = 2 * self.family.min_rows(jax.eval_shape(self.observations, rows).x)
-        return jnp.all((shares * count >= least) | ~self.active)
+        return jnp.all((shares * count >= least) | ~self.used(params))
 
     def m_step(self, params: Tree, rows: Rows) -> Update:
         """The M-step for the q that `rows` hold, repeated from its own result if `params` were far off."""

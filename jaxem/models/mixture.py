@@ -20,7 +20,7 @@ from jaxem.data.tiling import Tile, rows_last
 from jaxem.models import labels
 from jaxem.models.components import Components, centred, checked_components
 from jaxem.models.distributions import MixtureDistribution
-from jaxem.models.gates import ConstantGate, WeightParams, checked_fixed
+from jaxem.models.gates import ConstantGate, GroupParams, WeightParams, checked_fixed
 from jaxem.models.importance import combine, misfit
 from jaxem.models.unlike import Unlike
 from jaxem.numerics.checks import Faults, check_names
@@ -28,7 +28,7 @@ from jaxem.numerics.control import varying_like, when
 from jaxem.numerics.design import Weighting
 from jaxem.numerics.pytree import Tree, all_finite, cast, epsilon, float_type, static
 from jaxem.numerics.simplex import arg_max, softmax
-from jaxem.priors import Dirichlet
+from jaxem.priors import Dirichlet, DirichletProcess
 from jaxem.protocols.components import Terms
 from jaxem.protocols.distribution import Distribution
 from jaxem.protocols.family import Kernel, Values, is_guarded, unguarded
@@ -50,7 +50,8 @@ class MixtureParams(NamedParams):
 
     @property
     def value_names(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("weights" if type(self.mixing) is WeightParams else "gate", "components")
+        constant = isinstance(self.mixing, WeightParams) and not isinstance(self.mixing, GroupParams)
+        return ("weights" if constant else "gate", "components")
 
     @property
     def weights(self) -> Array:
@@ -72,7 +73,7 @@ class Mixture(Components, RowwiseModel):
 
     Attributes:
         family: The family of all k components; or a list with one for each, and then k may be left out.
-        prior: A `Dirichlet` on the weights.
+        prior: A `Dirichlet` on the weights; or inside `Variational`, a `DirichletProcess`.
         fixed: `{"weights": w}` holds the weights that are not NaN. `{"components": values}` holds all components.
         gate: Makes the weights depend on `Data.gate`. Its values `gate` replace `weights`.
         background: `Uniform(low, high)`, a last component for outliers (Banfield and Raftery, 1993).
@@ -493,7 +494,7 @@ def checked_options(model: Any) -> dict[str, Any] | None:
         if isinstance(model.family, Unlike):
             raise ValueError("With a list of families, put jaxem.Uniform(low, high) in the list, not in background.")
     if model.prior is not None:
-        if not isinstance(model.prior, Dirichlet):
+        if not isinstance(model.prior, Dirichlet | DirichletProcess):
             raise ValueError(
                 f"A mixture's prior is on its weights, so it must be a jaxem.priors.Dirichlet, not {model.prior!r}. "
                 "Give other priors to the family."

@@ -40,6 +40,26 @@ class Dirichlet(_Prior):
         return gammaln(alpha.sum(-1)) + terms.sum(-1)
 
 
+class DirichletProcess(_Prior):
+    """Stick-breaking weights for `Variational(Mixture(...))`, of which the first k may hold rows (Sethuraman, 1994).
+
+    Each component takes a Beta(1, `concentration`) share of what the earlier ones leave. Among n rows, about
+    concentration · log n components are expected.
+    """
+
+    concentration: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if jnp.ndim(self.concentration):
+            raise ValueError(f"A DirichletProcess has one concentration, not {jnp.shape(self.concentration)}.")
+
+    def counts(self, *_: Any) -> Array:
+        raise ValueError("A DirichletProcess has no mode to fit. Wrap the mixture in jaxem.Variational.")
+
+    log_prob = counts
+
+
 class Beta(_Prior):
     """A prior on a probability p, proportional to p^(alpha − 1) · (1 − p)^(beta − 1)."""
 

@@ -123,6 +123,10 @@ class ComponentModel(Model, abc.ABC):
     def starts(self) -> Starts:
         """What only the search needs."""
 
+    def family_for(self, rows: Rows) -> Family | None:
+        """The family with any priors that it takes from all the rows, for every run of one fit; or None."""
+        return None
+
     @abc.abstractmethod
     def variances(self, rows: Rows) -> Tree:
         """Those of the measured columns over all observations, nested as `rows.floor`."""

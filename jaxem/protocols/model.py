@@ -14,7 +14,6 @@ from jaxem.data.padding import Padded, Slack
 from jaxem.data.rows import Rows, as_rows, bad_weights
 from jaxem.data.tiling import Use
 from jaxem.numerics.checks import Faults
-from jaxem.numerics.control import across
 from jaxem.numerics.pytree import Node, Tree, epsilon
 from jaxem.numerics.user_code import cast_floats
 from jaxem.protocols.distribution import Distribution
@@ -110,6 +109,9 @@ class Model(Node):
     anchored: ClassVar[bool] = True
     """Whether statistics are centred on the parameters `about`, so that `maximize` must be given the same ones."""
 
+    is_variational: ClassVar[bool] = False
+    """Whether the parameters are a distribution q(θ). `log_prior` is then minus its divergence from the prior."""
+
     @property
     def exact(self) -> bool:
         """Whether `maximize` alone is an M-step that never raises F. If not, `update` rereads the data."""
@@ -145,6 +147,10 @@ class Model(Node):
         """(k,) which components take part. The others have no weight, and only pad k."""
         return jnp.ones(self.num_components, bool)
 
+    def used(self, params: Tree) -> Array:
+        """(k,) the components that should hold rows. A variational fit may leave some of the `active` ones empty."""
+        return self.active
+
     # The steps.
 
     def statistics(self, params: Tree, rows: Rows, about: Tree = None) -> Statistics:
@@ -165,13 +171,16 @@ class Model(Node):
 
     def log_likelihood(self, params: Tree, rows: Any) -> Array:
         """The weighted total, with all constants."""
-        weights = rows.tiles.weights.reshape(-1)[: rows.size]
-        return across(lax.psum, jnp.sum(weights * self.log_prob(params, rows)), rows.axis_name)
+        return rows.total_of(self.log_prob(params, rows))
 
     def log_prior(self, params: Tree) -> Array | float:
         return 0.0
 
-    def can_maximize(self, shares: Array, count: Array, rows: Rows) -> Array:
+    def reported(self, log_likelihood: Array, log_prior: Array | float) -> Array:
+        """What `Result.log_likelihood` holds. For a variational model that is the evidence bound."""
+        return log_likelihood + log_prior if self.is_variational else log_likelihood
+
+    def can_maximize(self, params: Tree, shares: Array, count: Array, rows: Rows) -> Array:
         """Whether the statistics of `count` rows like these, which gave these shares, are enough for an M-step."""
         return jnp.array(True)
 
@@ -198,6 +207,10 @@ class Model(Node):
         return lambda theta: -self.log_likelihood(theta, rows) / rows.total - self.log_prior(theta) / total
 
     # What a fit says of the hidden variable, and of the future.
+
+    def predictive(self, params: Tree) -> tuple[Any, Tree]:
+        """The model and the parameters that new observations follow. They differ from these for a variational fit."""
+        return self, params
 
     def distribution(self, params: Tree, given: Tree) -> Distribution:
         """That of one observation."""
@@ -285,6 +298,10 @@ class Model(Node):
     def start(self, rows: Any, key: Array) -> Tree:
         """Starting parameters. Those of a model with components are rough: `fit` starts it from partitions."""
         raise ValueError(f"{type(self).__name__} cannot make its own start. Pass parameters as init=.")
+
+    def completed(self, params: Tree, rows: Any) -> Tree:
+        """A user's parameters, with anything that they may leave to the data."""
+        return params
 
     def check(self, params: Tree, rows: Any) -> None:
         """Raise `ValueError` if the parameters are not of this model, or not for data of this shape."""

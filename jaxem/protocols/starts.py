@@ -45,6 +45,20 @@ class Guide(Node):
         return jnp.where(self.held[None], index[:, None] != self.owner[None], self.closed[:, None])
 
 
+class Merges(Node):
+    """Two trials for each component of a variational fit: uniting it with a partner, and leaving it out.
+
+    Attributes:
+        components: The k unions.
+        loss: (2, k) by how many nats each trial explains the observations worse.
+        saving: (2, k) by how many it lies nearer the prior.
+    """
+
+    components: Tree
+    loss: Array
+    saving: Array
+
+
 class Starts(Node, abc.ABC):
     """How a `model` is started from a partition of its observations, and how the search scores its fits."""
 
@@ -73,3 +87,17 @@ class Starts(Node, abc.ABC):
     @abc.abstractmethod
     def subsample(self, params: Tree, rows: Any, size: int, key: Array) -> Rows:
         """An unsharded importance sample of about `size`. It favours what `params` explain badly or find rare."""
+
+    # For a variational model.
+
+    def merges(self, params: Tree, rows: Any, partner: Array) -> Merges:
+        """The trials for these (k,) partners."""
+        raise NotImplementedError
+
+    def merged(self, params: Tree, merges: Merges, partner: Array, unites: Array, leaves: Array) -> Tree:
+        """The parameters after the components of one (k,) mask have taken in their partners, and the other's have left."""
+        raise NotImplementedError
+
+    def ordered(self, params: Tree) -> Tree:
+        """The components in their best order, if that matters."""
+        return params

@@ -27,7 +27,7 @@ def registry() -> dict[str, type]:
     """All that a file can name: the public models, gates, families and priors."""
     public = {name: getattr(jaxem, name) for name in jaxem.__all__} | {"FrameFamily": FrameFamily}
     public |= {f"priors.{name}": getattr(jaxem.priors, name) for name in jaxem.priors.__all__}
-    homes = ("jaxem.models.", "jaxem.families.", "jaxem.priors.")
+    homes = ("jaxem.models.", "jaxem.families.", "jaxem.priors.", "jaxem.variational.")
     return {
         name: cls
         for name, cls in public.items()
@@ -56,6 +56,8 @@ def describe(value: Any, name: str, arrays: Arrays) -> Description:
         return {type(value).__name__: [part(*item) for item in enumerate(value)]}
     if type(value) is dict and all(type(key) in (int, str) for key in value):
         return {"dict": [[key, part(key, child)] for key, child in value.items()]}
+    if isinstance(value, jaxem.Variational):
+        return {"class": "Variational", "arguments": {"model": part("model", value.model)}}
     for public_name, cls in registry().items():
         if type(value) is cls:
             return {"class": public_name, "arguments": {key: part(key, v) for key, v in _arguments(value).items()}}

@@ -94,7 +94,7 @@ class LeastSquares(Family, Informed):
     def maximize(self, about: Tree, stats: Stats) -> Estimate:
         """Least squares of the anchor's whitened residuals on its whitened covariates."""
         kernel, free, eps = self.residual_kernel(about), self._free(about), epsilon(about.intercept)
-        old, frame, prior = kernel.params, kernel.params.frame, self._hyperparameters(about)
+        old, frame, prior = kernel.params, kernel.params.frame, self.hyperparameters(about)
         (k, r, p), seen = old.coefficients.shape, stats["moments"][:, 0, 0]
         live = seen > 1e-30 * stats["count"].sum()
         moments = stats["moments"] if prior is None else stats["moments"] + _prior_moments(kernel, prior)
@@ -152,7 +152,7 @@ class LeastSquares(Family, Informed):
             rough | jnp.any(live[:, None] & (squares[:, :p] > 64 * steady)),
         )
 
-    def _hyperparameters(self, params: Tree) -> Hyperparameters | None:
+    def hyperparameters(self, params: Tree) -> Hyperparameters | None:
         if (prior := cast(self.prior, params.intercept.dtype)) is None:
             return None
         (k, r, p), shape = params.lines.coefficients.shape, params.intercept.shape
@@ -165,7 +165,7 @@ class LeastSquares(Family, Informed):
         )
 
     def log_prior(self, params: Tree) -> Array | float:
-        if (prior := self._hyperparameters(params)) is None:
+        if (prior := self.hyperparameters(params)) is None:
             return 0.0
         lines = params.lines
         k, r = lines.intercept.shape

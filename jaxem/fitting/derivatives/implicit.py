@@ -73,7 +73,7 @@ def _objective(algorithm: Algorithm, model: Model, rows: Any, params: Tree) -> A
 
 
 def _log_likelihood(model: Model, rows: Any, params: Tree) -> Array:
-    return model.log_likelihood(params, rows)
+    return model.reported(model.log_likelihood(params, rows), model.log_prior(model.constrain(params)))
 
 
 @jax.custom_jvp

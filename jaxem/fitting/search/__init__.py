@@ -10,5 +10,6 @@ those that it runs; under `jit` or `vmap` the same source traces into one progra
 | `partitions` | Partitions of the rows, from which runs start |
 | `soundness` | Telling sound maxima from spurious ones |
 | `explore` | The order of starts and repairs |
+| `pruning` | Merging the components that a variational fit does not need |
 | `swaps` | Measuring splits and merges on all rows |
 """

@@ -12,6 +12,7 @@ from jaxem.fitting.result import Flaw, Runs, Status
 from jaxem.fitting.search import settings
 from jaxem.fitting.search.partitions import Repair, scramble, uniform
 from jaxem.fitting.search.problem import Candidate, Problem, Sample, better, blank
+from jaxem.fitting.search.pruning import ordered, prune
 from jaxem.fitting.search.settings import Effort
 from jaxem.fitting.search.swaps import merge_costs, rank, swap
 from jaxem.numerics.control import branch, choose, compiled, fetch, placeholder, repeat
@@ -47,10 +48,12 @@ def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
         effort = Effort(effort.sample, 1, 0, 1, race=False)
         if same_structure(plan.algorithm, default_algorithm(model)):
             plan = plan.replace(algorithm=problem.algorithm)
-    race = plan
+    prunes, cheap = model.is_variational, not effort.race
+    race, effort = plan, settings.pruning_effort(effort) if prunes else effort
     if effort.race:
         tol = xp.maximum(settings.RACE_TOLERANCE / problem.number(effort.sample or problem.size), survey.tolerance)
         steps = settings.RACE_STEPS * (1 if model.exact else 8)  # a step of L-BFGS takes one pass, and goes less far
+        steps = settings.PRUNING_STEPS if prunes and not cheap else steps
         race = plan.replace(algorithm=problem.algorithm, tol=tol, max_steps=steps, stop="gain")
         race = race.replace(max_steps=xp.minimum(steps, xp.maximum(plan.max_steps, 2)))
 
@@ -59,13 +62,17 @@ def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
     rows = sample.rows if effort.sample is None else problem.rows
     if effort.sample is not None and problem.size * survey.width >= settings.PARALLEL_WORK:
         rows = side_by_side(model, rows, survey.width)
-    if problem.k > 1 and not problem.is_wide:
+    if prunes and effort.sample is not None:
+        best = problem.run(sample, rows, problem.resumed(sample, rows, best.params, effort.most), race)
+        best = prune(problem, sample, rows, best, race)
+    elif problem.k > 1 and not problem.is_wide and not prunes:
         wanted = plan.max_steps >= settings.RACE_STEPS
         if effort.sample is not None and problem.k >= settings.MANY_COMPONENTS:
             best = swap(problem, sample, sample.rows, best, race, wanted)
         best = swap(problem, sample, rows, best, race, wanted)
     if effort.race:
-        last = problem.run(sample, rows, problem.resumed(sample, rows, best.params, effort.most), plan)
+        params = ordered(model, best.params) if prunes else best.params
+        last = problem.run(sample, rows, problem.resumed(sample, rows, params, effort.most), plan)
         if effort.sample is None:  # on the floor of arithmetic, further steps can follow rounding errors uphill
             fell = best.beats(last, 1 / survey.effective_size) & (best.score < last.score)
             last = choose(fell & fetch(best.outcome.result.collapsed).any(), best, last)
@@ -75,7 +82,7 @@ def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
 
 def _explore(problem: Problem, plan: Plan, method: str | None, effort: Effort) -> _Search:
     """Starts and repairs. The runs follow one another, so each can be dropped as soon as it lags."""
-    xp, sampled = problem.xp, effort.sample is not None
+    xp, sampled, prunes = problem.xp, effort.sample is not None, problem.model.is_variational
     count = problem.number(effort.sample) if sampled else problem.survey.effective_size
 
     def is_confirmed(state: _Search) -> Any:
@@ -101,8 +108,9 @@ def _explore(problem: Problem, plan: Plan, method: str | None, effort: Effort) -
             # The new run's own optimism is not known yet. It is least if a rare cluster replaces a common one.
             bar = old.outcome.energy - margin + optimism.max() / 2
             comparable = (old.flaw == Flaw.SOUND.value) & plan.algorithm.monotone & plan.algorithm.tight
-            to_beat = xp.where(comparable, bar, np.inf)
+            to_beat = xp.where(comparable & (not prunes), bar, np.inf)
         new = problem.run(sample, sample.rows, start, plan, to_beat)
+        new = prune(problem, sample, sample.rows, new, plan) if prunes else new
         best, wins = better(new, old, margin)
         hit = fresh & (best.flaw == Flaw.SOUND.value) & ~best.beats(new, 4 * margin)
         return _Search(
@@ -164,7 +172,9 @@ def _least_needed(problem: Problem, best: Candidate, failures: Any, number: Any)
     cost *= (uniform(scramble(problem.seed, number), -1, len(active)) ** -randomness).astype(cost.dtype)
     spare = xp.sum(active & (confusion > settings.SPARE_CONFUSION)) // (2 + 2 * (failures % 3).astype(int))
     count = xp.clip(xp.maximum(spare, flawed.sum()), 1, xp.maximum(active.sum() // 2, 1))
-    return active & (rank(xp.where(active, xp.where(flawed, 0, cost), np.inf)) < count)
+    vacant = active & (rank(xp.where(active, xp.where(flawed, 0, cost), np.inf)) < count)
+    unused = active & ~best.review.used
+    return xp.where(unused.any(), unused, vacant)
 
 
 def _no_runs(problem: Any, count: int) -> Runs:

@@ -80,7 +80,7 @@ class Problem:
     @classmethod
     def of(cls, model: Any, rows: Any, survey: Survey, key: Any, shape: Any = None) -> "Problem":
         """`shape` is that of the observations before they were padded."""
-        k = model.num_components
+        k, model = model.num_components, model if survey.family is None else model.replace(family=survey.family)
         if k and isinstance(survey.active, np.ndarray):
             k -= model.k - int(survey.active.sum())
         words = () if key is None else fetch(jax.random.key_data(key))
@@ -155,7 +155,7 @@ class Problem:
         if self.sample_size is not None:
             sizes = fetch(outcome.shares) * (self.number(np.nan) if on_sample else self.survey.effective_size)
         seen = review(model, sample.rows, outcome.result.params, outcome.floored, self.survey, sizes)
-        seen = seen.replace(**fetch({name: vars(seen)[name] for name in ("overlap", "flaws", "optimism")}))
+        seen = seen.replace(**fetch({name: vars(seen)[name] for name in ("overlap", "flaws", "optimism", "used")}))
         outcome = scored(model, rows, outcome, seen.log_likelihood) if on_sample else finish(model, rows, outcome)
         result = outcome.result.replace(flaw=xp.maximum(outcome.result.flaw, seen.flaws.max()))
         score = outcome.energy + (seen.optimism.sum() if on_sample else 0)

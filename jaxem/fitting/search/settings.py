@@ -55,6 +55,12 @@ PLAIN_PARAMS = 30  # in a component, up to which its confused rows show what a m
 SWAP_PATIENCE = 4  # rounds of trials that may fail on end while a component is needless
 MOST_SWAP_ROUNDS = 10  # and one for every four components
 
+# Pruning a variational fit. `python -m benchmarks.variational` measures these.
+PRUNING_STEPS = 4  # between two rounds of merges, unless a pass is cheap
+HOPEFUL_LOSS = 4  # times its saving: a trial overstates its loss, since the other components would adapt too
+FAILED_MERGES = 2  # that were tried alone, after which the pruning ends
+SAMPLE_NOISE = 3  # times its optimism: what a needless component may gain on a sample
+
 
 class Move(NamedTuple):
     """A way to make a partition.
@@ -141,3 +147,9 @@ def effort(n: int, width: int, k: int, sample: int | None, from_few_rows: bool, 
         starts, patience = runs + 1, patience // 2
     most = starts + min(MOST_REPAIRS + k, runs * max(k, 8) // 3)
     return Effort(sample, starts, patience, most, sample is not None or work > CHEAP_WORK)
+
+
+def pruning_effort(usual: Effort) -> Effort:
+    """For a variational fit. Its spare components find what other fits need many starts for, and each is pruned."""
+    starts, patience = max(usual.starts // 4, 1), min(max(usual.patience // 6, 2), usual.patience)
+    return Effort(usual.sample, starts, patience, usual.most, race=True)

@@ -27,6 +27,7 @@ class Review(Node):
         overlap: (k, k) the number of observations of each component that might as well belong to each other one.
         flaws: (k,) each component's `Flaw`.
         optimism: (k,) by how much each component flatters F, if the fit was made on this sample.
+        used: (k,) the components that should hold observations.
     """
 
     log_likelihood: Array
@@ -35,6 +36,7 @@ class Review(Node):
     overlap: Array
     flaws: Array
     optimism: Array
+    used: Array
 
 
 @compiled()
@@ -47,7 +49,7 @@ def review(model: ComponentModel, sample: Rows, params: Tree, floored: Array, su
             in which each draw counts once whatever its weight. Else None.
     """
     log_likelihood, logits = model.starts.assess(params, sample.replace(small=True))
-    observations, active = model.observations(sample), model.active
+    observations, active = model.observations(sample), model.used(params)
     shares, q = observations.weights / observations.weights.sum(), softmax(logits)[0]
     owner, held = arg_max(logits), jnp.where(q > 0, logits, 0)
     overlap = (q * shares[None]) @ q.T
@@ -98,7 +100,7 @@ def review(model: ComponentModel, sample: Rows, params: Tree, floored: Array, su
     apart = ((q * jnp.clip(to_others[None], 0, 1.25 * bar[:, None])) @ shares) * within > bar
 
     flaws = jnp.where(empty | (spike & ~apart), Flaw.SPIKE.value, jnp.where(handful & ~apart, Flaw.HANDFUL.value, 0))
-    flaws = jnp.where(active, flaws, 0).astype(jnp.int32)
-    return Review(
-        log_likelihood, owner, model.starts.in_context(sample, misfit), overlap * survey.effective_size, flaws, optimism
-    )
+    # The evidence bound charges a component for its parameters, and so ranks spurious fits by itself.
+    flaws = jnp.where(active & (not model.is_variational), flaws, 0).astype(jnp.int32)
+    misfit = model.starts.in_context(sample, misfit)
+    return Review(log_likelihood, owner, misfit, overlap * survey.effective_size, flaws, optimism, active)

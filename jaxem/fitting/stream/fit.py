@@ -100,7 +100,7 @@ def fit_stream(
         start = zeros_like(jax.eval_shape(model.start, stream.first, key))
         found = (Runs(0, 0, 0), 0) if searches else None  # type: ignore
     else:
-        model.check(start, stream.first)
+        model.check(start := model.completed(start, stream.first), stream.first)
         start = cast(start, stream.dtype)
 
     result = _drive(Streamed(model), stream, start, key, found, plan, store, once)

@@ -42,6 +42,12 @@ class Streamed(Model):
     def rowwise(self) -> bool:
         return self.model.rowwise
 
+    def used(self, params: Tree) -> Array:
+        return self._run("used", params)
+
+    def reported(self, log_likelihood: Array, log_prior: Array | float) -> Array:
+        return self.model.reported(log_likelihood, log_prior)
+
     def constrain(self, params: Tree) -> Tree:
         return self._run("constrain", params)
 

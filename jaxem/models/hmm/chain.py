@@ -99,6 +99,9 @@ class Chain(Node):
 
     exact = True
 
+    stochastic = True
+    """Whether the exponentials in each row of `log_probs` sum to 1."""
+
     def loosen(self, params: ChainParams) -> ChainParams:
         return params
 

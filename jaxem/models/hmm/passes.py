@@ -83,8 +83,15 @@ class Pass:
     ) -> tuple[Smoothed, Array]:
         """Forward-backward for a table of log probabilities, and each sequence's log-likelihood."""
         emission, peak = self.emissions(params, precise, relative)
-        trellis = Trellis(chain[0], chain[1:], emission, self.onward)
-        smoothed = (smooth if self.scaled else smooth_in_logs)(trellis, self.layout)
+        recursion = smooth if self.scaled else smooth_in_logs
+        if self.model.mixer.stochastic:
+            smoothed = recursion(Trellis(chain[0], chain[1:], emission, self.onward), self.layout)
+        else:
+            # The recursions run on through the padding, so what a row lacks is charged to the steps that move on.
+            lack = jax.nn.logsumexp(chain[1:], 1, keepdims=True)
+            charge = jnp.where(self.layout.time[:, None] + 1 < self.layout.spread(self.tile.lengths), lack, 0)
+            smoothed = recursion(Trellis(chain[0], chain[1:] - lack, emission + charge, self.onward), self.layout)
+            smoothed = smoothed.replace(filtered=smoothed.filtered - charge)
         evidence = jnp.where(smoothed.evidence > IMPOSSIBLE / 2, smoothed.evidence + peak, -jnp.inf)
         return smoothed, self.layout.total(jnp.where(self.real, evidence, 0))
 
