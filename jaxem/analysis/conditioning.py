@@ -81,7 +81,7 @@ def _as_one_row(leaf: Array) -> Array:
 @compiled("columns")
 def _marginal(model: ComponentModel, params: Tree, columns: tuple[Any, ...]) -> tuple[ComponentModel, Tree]:
     check_params(model, params)
-    params = model.constrain(params)
+    model, params = model.predictive(model.constrain(params))
     family, components = model.family.marginal(params.components, columns)
     model = model.replace(family=family)
     if isinstance(model, Mixture):
@@ -95,7 +95,7 @@ def _marginal(model: ComponentModel, params: Tree, columns: tuple[Any, ...]) -> 
 def _condition(model: Mixture, params: Tree, row: Tree, q: Array, columns: tuple[Any, ...]) -> tuple[Mixture, Tree]:
     if len(q) != 1:
         raise ValueError(f"condition takes one row, but x has {len(q)}. For many rows, use jax.vmap.")
-    params = model.constrain(cast(params, float_type(q)))
+    model, params = model.predictive(model.constrain(cast(params, float_type(q))))
     x = jax.tree.map(lambda leaf: leaf.reshape(-1).astype(q.dtype), row)
     family, components = model.family.condition(params.components, x, columns)
     background = _on_box(model.background, lambda box, ends: box.condition(ends, x, columns))

@@ -1,5 +1,6 @@
 """Information criteria. Lower is better."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from jax import Array
 from jaxem.analysis.frequencies import are_frequencies, require_frequencies
 from jaxem.data.rows import Rows
 from jaxem.entry import call
-from jaxem.numerics.pytree import Node, Tree
+from jaxem.numerics.pytree import Node, Tree, static
 from jaxem.protocols.components import ComponentModel
 from jaxem.protocols.model import Model
 from jaxem.steps import require_components, require_model
@@ -24,6 +25,7 @@ class Scores(Node):
     Attributes:
         n: The total weight of the rows, or of an HMM's time steps.
         doubt: -log p(z | x) of the most probable z, summed over the data.
+        is_bound: `log_likelihood` is a variational model's bound on the log evidence, which BIC only approximates.
     """
 
     log_likelihood: Any
@@ -31,14 +33,15 @@ class Scores(Node):
     n: Any
     log_n: Any
     doubt: Any
+    is_bound: bool = static(default=False)
 
     @property
     def aic(self) -> Any:
-        return 2 * self.num_params - 2 * self.log_likelihood
+        return (math.nan if self.is_bound else 2) * self.num_params - 2 * self.log_likelihood
 
     @property
     def bic(self) -> Any:
-        return self.log_n * self.num_params - 2 * self.log_likelihood
+        return (0 if self.is_bound else self.log_n * self.num_params) - 2 * self.log_likelihood
 
     @property
     def icl(self) -> Any:
@@ -51,7 +54,10 @@ def aic(model: Model, params: Tree, data: Any) -> Array:
 
 
 def bic(model: Model, params: Tree, data: Any) -> Array:
-    """Schwarz's (1978) criterion, −2 log L + p log n. n is the total weight of the rows, or of an HMM's time steps."""
+    """Schwarz's (1978) criterion, −2 log L + p log n. n is the total weight of the rows, or of an HMM's time steps.
+
+    It approximates −2 log evidence, so for a `Variational` model it is −2 times the bound.
+    """
     return _criterion(_bic, "bic", model, params, data)
 
 
@@ -66,14 +72,25 @@ def icl(model: ComponentModel, params: Tree, data: Any) -> Array:
 def _criterion(function: Callable[..., Array], name: str, model: Model, params: Tree, data: Any) -> Array:
     if not require_model(model, name).has_likelihood:
         raise ValueError(f"{name} needs a likelihood. Give the model a log_likelihood or a free_energy.")
+    require_criterion(model, name)
     require_frequencies(data, name)
     return call(function, model, params, data, pads=True)
+
+
+def require_criterion(model: Model, name: str) -> None:
+    if name == "aic" and model.is_variational:
+        raise ValueError("A Variational model has no AIC. Use bic, which for it is −2 times the evidence bound.")
+
+
+def fit_of(model: Model, params: Tree, rows: Any) -> Array:
+    """The log-likelihood as a fit reports it."""
+    return model.reported(model.log_likelihood(params, rows), model.log_prior(params))
 
 
 def score(model: ComponentModel, params: Tree, rows: Rows) -> Scores:
     """All the ingredients but the log-likelihood, which a fit already knows."""
     count, n = jnp.asarray(model.num_params(params), rows.dtype), model.num_observations(rows)
-    return Scores(None, count, n, jnp.log(n), _doubt(model, params, rows))
+    return Scores(None, count, n, jnp.log(n), _doubt(model, params, rows), model.is_variational)
 
 
 def _doubt(model: Any, params: Tree, rows: Rows) -> Array:
@@ -89,7 +106,7 @@ def _doubt(model: Any, params: Tree, rows: Rows) -> Array:
 
 def _without_doubt(model: Model, params: Tree, rows: Any, n: Any) -> Scores:
     count = jnp.asarray(model.num_params(params), rows.dtype)
-    return Scores(model.log_likelihood(params, rows), count, n, jnp.log(n), None)
+    return Scores(fit_of(model, params, rows), count, n, jnp.log(n), None, model.is_variational)
 
 
 def _if_counted(model: Model, rows: Any, criterion: Array) -> Array:
@@ -106,5 +123,5 @@ def _bic(model: Model, params: Tree, rows: Any) -> Array:
 
 def _icl(model: ComponentModel, params: Tree, rows: Rows) -> Array:
     return _if_counted(
-        model, rows, score(model, params, rows).replace(log_likelihood=model.log_likelihood(params, rows)).icl
+        model, rows, score(model, params, rows).replace(log_likelihood=fit_of(model, params, rows)).icl
     )

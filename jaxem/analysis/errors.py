@@ -21,6 +21,7 @@ from jaxem.numerics.pytree import Tree, epsilon
 from jaxem.protocols.family import Values
 from jaxem.protocols.model import Model
 from jaxem.steps import require_model, require_rows
+from jaxem.variational.laws import is_law
 
 METHODS = ("observed", "sandwich")
 
@@ -33,6 +34,7 @@ def standard_errors(model: Model, params: Tree, data: Any, *, method: str = "obs
 
     A value that is fixed, or that rests on a bound, has an error of 0 or nearly 0, and the other errors are
     conditional on it. A value that the data do not determine gets NaN, or a vast error. Priors add their curvature.
+    For a `Variational` model the errors are the standard deviations of its posterior.
 
     Args:
         method: "observed" inverts the observed information H, and reads weights as frequencies. "sandwich" is
@@ -41,7 +43,11 @@ def standard_errors(model: Model, params: Tree, data: Any, *, method: str = "obs
     """
     if not require_model(model, "standard_errors").has_likelihood:
         raise ValueError("standard_errors needs a likelihood. Give the model a log_likelihood or a free_energy.")
-    if one_of(method, METHODS, "method") == "sandwich":
+    if (method := one_of(method, METHODS, "method")) == "sandwich" and model.is_variational:
+        raise ValueError("A Variational model has no sandwich: its errors are those of its posterior. Use bootstrap.")
+    if model.is_variational:
+        return call(_deviations, model, params, data)
+    if method == "sandwich":
         return call(_sandwich, require_rows(model, "The sandwich"), params, data)
     require_frequencies(data, "standard_errors", ', or pass method="sandwich"')
     return call(_observed, model, params, data)
@@ -131,6 +137,10 @@ def _delta_method(curvature: Curvature, on_floor: Any, count: Array, sandwich: b
         return jnp.where(undetermined, jnp.nan, largest * jnp.sqrt(jnp.maximum(variance, 0) + curvature.power * alone))
 
     return error
+
+
+def _deviations(model: Any, params: Tree, rows: Any) -> Values:
+    return jax.tree.map(lambda law: law.deviation, model.laws(params), is_leaf=is_law)
 
 
 def _observed(model: Model, params: Tree, rows: Any) -> Values:

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxem.analysis.arguments import FitOptions
 from jaxem.analysis.candidates import Fitted, fit_all
-from jaxem.analysis.criteria import CRITERIA
+from jaxem.analysis.criteria import CRITERIA, require_criterion
 from jaxem.analysis.frequencies import require_frequencies
 from jaxem.analysis.table import Table, describe
 from jaxem.entry import as_key
@@ -65,7 +65,9 @@ class Selection:
 
     @property
     def _title(self) -> str:
-        return f"The best {len(self._leaders)} of {len(self.table)} models, by {self.criterion.upper()}:"
+        by_bound = self.criterion == "bic" and all(model.is_variational for model in self.models)
+        name = "the evidence bound" if by_bound else self.criterion.upper()
+        return f"The best {len(self._leaders)} of {len(self.table)} models, by {name}:"
 
     @property
     def _leaders(self) -> Table:
@@ -87,7 +89,7 @@ def select(
     With 20,000 rows or more and no `fit_options`, a model that cannot win is left unfinished, as `DROPPED`.
 
     Args:
-        criterion: "aic", "bic" or "icl".
+        criterion: "aic", "bic" or "icl". The BIC of a `Variational` model is −2 times its evidence bound.
         progress: Show a bar, which needs tqdm.
         **fit_options: For `fit`.
 
@@ -96,9 +98,10 @@ def select(
     """
     if not isinstance(models, Iterable) or not (models := list(models)):
         raise ValueError("select needs a list of models, such as [Mixture(Gaussian(), k) for k in range(1, 6)].")
+    criterion = one_of(criterion, CRITERIA, "criterion")
     for model in models:
-        require_components(model, "select")
-    criterion, key = one_of(criterion, CRITERIA, "criterion"), as_key(key, "select")
+        require_criterion(require_components(model, "select"), criterion)
+    key = as_key(key, "select")
     options = FitOptions.of(fit_options, "select")
     if not is_concrete((models, data, key, options)):
         raise ValueError("select returns a model, which is not an array. Call it outside jit, vmap and grad.")

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.analysis.criteria import CRITERIA, Scores, score
+from jaxem.analysis.criteria import CRITERIA, Scores, fit_of, score
 from jaxem.analysis.entries import entries
 from jaxem.analysis.errors import METHODS, standard_errors
 from jaxem.analysis.frequencies import are_frequencies, require_frequencies
@@ -24,6 +24,9 @@ from jaxem.numerics.pytree import Tree
 from jaxem.protocols.components import ComponentModel
 from jaxem.protocols.family import Values
 from jaxem.steps import require_components
+from jaxem.variational.laws import is_law
+
+_CREDIBLE = {"lower": 0.025, "upper": 0.975}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -34,6 +37,9 @@ class Summary:
         fit: One row: n, log_likelihood, num_params, aic, bic, icl and relative_entropy.
         components: A row for each component: its share of the weight, and the size that `predict` gives it.
         estimates: A row for each value: component, name, estimate and standard error.
+
+    A `Variational` model has its `bound` in place of the likelihood and the criteria, and rows for only the components
+    that it uses. Its errors are posterior standard deviations, and `lower` and `upper` end a 95% credible interval.
     """
 
     title: str
@@ -79,7 +85,21 @@ def summary(model: ComponentModel, params: Tree, data: Any, *, method: str | Non
         {"component": entry.component, "name": entry.name, "estimate": entry.value, "error": method and entry.error}
         for entry in entries(model, values, errors, as_data(data))
     ]
+    if model.is_variational:
+        laws, used = jax.device_get(call(_posterior, model, params, data))
+        for name, p in _CREDIBLE.items():
+            ends = jax.tree.map(lambda law, p=p: law.quantile(p), laws, is_leaf=is_law)
+            for row, entry in zip(estimates, entries(model, values, ends, as_data(data)), strict=True):
+                row[name] = entry.error
+        components, estimates = ([row for row in rows if used[row["component"]]] for rows in (components, estimates))
+        entropy = float(entropy) / (n * math.log(len(components))) if len(components) > 1 else 0.0
+        fit = {"n": fit["n"], "bound": fit["log_likelihood"], "used": len(components)}
+        fit["relative_entropy"] = max(1 - entropy, 0.0)
     return Summary(describe(model), Table([fit]), Table(components), Table(estimates))
+
+
+def _posterior(model: Any, params: Tree, rows: Rows) -> tuple[Values, Array]:
+    return model.laws(params), model.used(params)
 
 
 def mean_posterior(model: ComponentModel, q: Tree, weights: Array) -> Array:
@@ -99,5 +119,5 @@ def _describe(model: ComponentModel, params: Tree, rows: Rows) -> tuple[Values, 
     entropy = rows.total * model.terms(params, rows.with_q(q)).entropy
     sizes = _total(jax.nn.one_hot(jnp.ravel(model.predict(params, rows)), k, dtype=weights.dtype), weights)
     scores, counted = score(model, params, rows), are_frequencies(rows.tiles.weights)
-    scores = scores.replace(log_likelihood=model.log_likelihood(params, rows))
+    scores = scores.replace(log_likelihood=fit_of(model, params, rows))
     return model.values(params), scores, counted, entropy, mean_posterior(model, q, weights), sizes

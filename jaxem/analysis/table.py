@@ -4,7 +4,7 @@ import html
 import math
 from typing import Any
 
-_TWO_DECIMALS = {"log_likelihood", "aic", "bic", "icl"}  # only their differences matter
+_TWO_DECIMALS = {"log_likelihood", "bound", "aic", "bic", "icl"}  # only their differences matter
 
 
 class Table(list[dict[str, Any]]):

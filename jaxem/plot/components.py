@@ -83,7 +83,7 @@ def _components(model: ComponentModel, params: Tree) -> list[Values]:
     values = jax.device_get(jaxem.values(model, params))["components"]
     if not isinstance(values, list):
         values = [jax.tree.map(lambda leaf, z=z: leaf[z], values) for z in range(model.k)]
-    return [own if active else {} for own, active in zip(values, np.asarray(model.active), strict=False)]
+    return [own if active else {} for own, active in zip(values, np.asarray(model.used(params)), strict=False)]
 
 
 def _spread(component: Values, part: Any) -> tuple[np.ndarray, np.ndarray, float] | None:

@@ -87,6 +87,7 @@ def _mixture_of(model: ComponentModel, params: Tree, table: Table, series: Serie
     """The distribution of one column, with weights that do not depend on the row."""
     if table.conditional:
         raise ValueError("This family has no density of its own: it depends on each row's covariates, trials or noise.")
+    model, params = model.predictive(params)
     if len(table.columns) > 1:
         model, params = jaxem.marginal(model, params, [series.key])
     if isinstance(model, Mixture) and model.gate is None:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem.families.columnwise.base import column_numbers, num_columns
 from jaxem.numerics.checks import as_floats
 from jaxem.numerics.control import across
 from jaxem.numerics.pytree import Params, Stats, Tree, float_type, static, zeros_like
@@ -151,6 +152,16 @@ class Conjugate(Family):
     def sample(self, params: Posterior, z: Array, key: Array, given: Tree) -> Tree:
         """From the posterior predictive, if no plain family has it."""
         raise NotImplementedError
+
+    def marginal(self, params: Posterior, columns: tuple[Any, ...]) -> tuple[Family, Tree]:
+        """Of a predictive whose columns are independent."""
+        family, point = self.family.marginal(params.point, columns)
+        sizes = {name: size[:, columns] if size.ndim == 2 else size for name, size in params.log_sizes.items()}
+        return self.replace(family=family.replace(prior=None)), Posterior(point, sizes)
+
+    def condition(self, params: Posterior, x: Tree, columns: tuple[Any, ...]) -> tuple[Family, Tree]:
+        d = num_columns(params.point)
+        return self.marginal(params, tuple(j for j in range(d) if j not in column_numbers(columns, d)))
 
     # The step.
 

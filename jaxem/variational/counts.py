@@ -249,3 +249,8 @@ class MultinomialConjugate(_ManyTrials, CategoricalConjugate):
 
     def counts_in(self, x: Array) -> Array:
         return x
+
+    def marginal(self, params: Posterior, columns: tuple[Any, ...]) -> tuple[Family, Tree]:
+        """The cells given their own sum, whose probabilities keep their concentrations."""
+        family, kept = super().marginal(params, columns)
+        return family, self._dirichlet(kept.point, self.concentrations(params)[0][:, columns])
