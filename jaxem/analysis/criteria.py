@@ -122,6 +122,4 @@ def _bic(model: Model, params: Tree, rows: Any) -> Array:
 
 
 def _icl(model: ComponentModel, params: Tree, rows: Rows) -> Array:
-    return _if_counted(
-        model, rows, score(model, params, rows).replace(log_likelihood=fit_of(model, params, rows)).icl
-    )
+    return _if_counted(model, rows, score(model, params, rows).replace(log_likelihood=fit_of(model, params, rows)).icl)

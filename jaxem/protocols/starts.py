@@ -95,7 +95,7 @@ class Starts(Node, abc.ABC):
         raise NotImplementedError
 
     def merged(self, params: Tree, merges: Merges, partner: Array, unites: Array, leaves: Array) -> Tree:
-        """The parameters after the components of one (k,) mask have taken in their partners, and the other's have left."""
+        """The parameters after the (k,) components of `unites` take in their partners, and those of `leaves` go."""
         raise NotImplementedError
 
     def ordered(self, params: Tree) -> Tree:

@@ -34,18 +34,18 @@ def squared(factor: np.ndarray) -> np.ndarray:
     return factor**2 if factor.ndim == 2 else factor @ factor.mT
 
 
-def checked_factor(precisions: np.ndarray) -> np.ndarray:
+def checked_factor(precisions: np.ndarray, name: str = "precisions_init") -> np.ndarray:
     if precisions.ndim == 2:
         if precisions.min() <= 0:
-            raise ValueError("precisions_init must be positive.")
+            raise ValueError(f"{name} must be positive.")
         return precisions**0.5
     try:
         factor = np.linalg.cholesky(precisions)
     except np.linalg.LinAlgError:
-        raise ValueError("precisions_init must be positive definite.") from None
+        raise ValueError(f"{name} must be positive definite.") from None
     size = np.linalg.norm(factor, axis=2)
     if np.any(np.abs(precisions - precisions.mT) > 1e-3 * size[:, :, None] * size[:, None]):
-        raise ValueError("precisions_init must be symmetric.")
+        raise ValueError(f"{name} must be symmetric.")
     return factor
 
 

@@ -13,6 +13,7 @@ from jaxem.families.columnwise.negative_binomial import NegativeBinomial, Negati
 from jaxem.families.columnwise.poisson import RateParams
 from jaxem.numerics.pytree import Stats, Tree
 from jaxem.numerics.special import digamma_gap, ratio_deviance
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate, Family, Kernel, Values
 from jaxem.variational.conjugate import Averages, Conjugate, Posterior, ShiftedKernel, narrowing
 from jaxem.variational.laws import (
@@ -108,6 +109,12 @@ class ExponentialConjugate(RateConjugate):
         shape, log_rate = params.shape[:, :, None], params.log_rate[:, :, None]
         cells = log_rate - (shape + 1) * jnp.log1p(jnp.where(jnp.isnan(x), 0, x) * jnp.exp(log_rate) / shape)
         return jnp.where(jnp.isnan(x), 0, cells).sum(1)
+
+    def marginals(self, params: Posterior, given: None) -> Marginals:
+        shape, rate = params.shape, params.rate
+        mean = shape / jnp.maximum(shape - 1, 0) / rate
+        variance = mean**2 * shape / jnp.maximum(shape - 2, 0)
+        return Marginals.continuous(mean, variance, lambda x: -jnp.expm1(-shape * jnp.log1p(x * rate / shape)), 0.0)
 
     def sample(self, params: Posterior, z: Array, key: Array, given: None) -> Array:
         shape = params.shape[z]
@@ -223,6 +230,13 @@ class _ManyTrials(DirichletConjugate):
         extra = log_rising(concentration, counts).sum(-2) - log_rising(concentration.sum(-2), counts.sum(-2))
         kernel = self.family.kernel(params.point)
         return kernel.log_prob(kernel.view(x)) + extra.reshape(len(extra), -1, extra.shape[-1]).sum(1)
+
+    def marginals(self, params: Posterior, given: Tree) -> Marginals:
+        """Without a distribution function, which has no closed form."""
+        law, total = self.family.marginals(params.point, given), params.concentration.reshape(len(params.logits), -1)
+        inflation = (total + law.high) / (total + 1)
+        covariance = None if law.covariance is None else inflation[:, :1, None] * law.covariance
+        return law.replace(variance=inflation * law.variance, covariance=covariance, cdf=None)
 
     def sample(self, params: Posterior, z: Array, key: Array, given: Tree) -> Tree:
         first, second = jax.random.split(key)

@@ -18,6 +18,7 @@ from jaxem.families.regression.linear import LinearRegression
 from jaxem.families.simplex.categorical import Categorical
 from jaxem.families.simplex.multinomial import Multinomial
 from jaxem.models.components import Components
+from jaxem.models.distributions import MixtureDistribution
 from jaxem.models.hmm.model import HMM, HMMParams
 from jaxem.models.mixture import Mixture, MixtureParams
 from jaxem.numerics.checks import as_floats, check_names
@@ -74,6 +75,24 @@ def _conjugate(family: Family) -> Conjugate:
             f"{', '.join(kind.__name__ for kind in _CONJUGATES)}, and a Product of them."
         )
     return _CONJUGATES[type(family)].of(family)
+
+
+class Predictive(MixtureDistribution):
+    """A posterior predictive. Its moments leave out the components that are not `used`, since a weak prior has none."""
+
+    used: Any = None
+
+    @classmethod
+    def of(cls, law: MixtureDistribution, used: Array) -> "Predictive":
+        return cls(law.family, law.components, law.log_weights, law.given, used, names=law.names)
+
+    def _each(self, function: Callable[..., Tree], x: Tree = None) -> Tree:
+        if x is not None:
+            return super()._each(function, x)
+        used = jnp.expand_dims(self.used, range(self._mapped, len(self.batch_shape)))
+        return MixtureDistribution._each(
+            self.replace(log_weights=jnp.where(used, self.log_weights, -jnp.inf)), function
+        )
 
 
 class Variational(Components):
@@ -145,13 +164,13 @@ class Variational(Components):
         return self._predicted("sample", params, n, key, given)
 
     def distribution(self, params: Tree, given: Tree) -> Distribution:
-        return self._predicted("distribution", params, given)
+        return Predictive.of(self._predicted("distribution", params, given), self.used(params))
 
     def filtered(self, params: Tree, rows: Rows) -> Tree:
         return self._predicted("filtered", params, rows)
 
     def forecast(self, params: Tree, rows: Rows, steps: int, given: Tree) -> Distribution:
-        return self._predicted("forecast", params, rows, steps, given)
+        return Predictive.of(self._predicted("forecast", params, rows, steps, given), self.used(params))
 
     # Priors.
 

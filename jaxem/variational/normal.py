@@ -112,7 +112,7 @@ class NormalConjugate(Conjugate):
         prior = self.family.prior
         if prior is not None and is_concrete(prior):
             d = np.shape(x)[-1] if np.ndim(x) > 1 and self.family.has_slopes else 1
-            if np.min(prior.df) <= d - 1:
+            if np.asarray(prior.df).min() <= d - 1:
                 raise ValueError(f"Variational needs a proper prior: df must be over {d - 1}, but is {prior.df}.")
         return self.family.read(x)
 
@@ -203,10 +203,12 @@ class NormalConjugate(Conjugate):
         }
 
     def predictive(self, params: Posterior) -> tuple[Family, Tree]:
-        point, (k, d) = params.point, params.mean.shape
-        if point.slopes is None and point.log_scale.shape[1] > 1 and not self.wishart:
+        if params.slopes is None and params.log_scale.shape[1] > 1:
             return super().predictive(params)
-        df, inflation = self._student(params)
+        return self._as_student(params)
+
+    def _as_student(self, params: Posterior) -> tuple[StudentT, StudentParams]:
+        point, (k, d), (df, inflation) = params.point, params.mean.shape, self._student(params)
         log_scale = point.log_scale + 0.5 * jnp.log(inflation * (1 + 1 / params.strength))[:, None]
         slopes = None if point.slopes is None else jnp.broadcast_to(point.slopes, (k, d, d))
         structure = "full" if slopes is not None else "diag" if log_scale.shape[1] > 1 else "spherical"
@@ -220,6 +222,10 @@ class NormalConjugate(Conjugate):
         inflation = 1 + 1 / params.strength[:, None, None]
         cells = log_student(-jnp.log(scale * (2 * np.pi) ** 0.5), z**2, 1, df, inflation)
         return jnp.where(jnp.isnan(x), 0, cells).sum(1)
+
+    def marginals(self, params: Posterior, given: Tree) -> Tree:
+        family, student = self._as_student(params)
+        return family.marginals(student, given).replace(covariance=None)
 
     def sample(self, params: Posterior, z: Array, key: Array, given: Tree) -> Array:
         first, second = jax.random.split(key)

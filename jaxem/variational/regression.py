@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem.data.resolution import variance_floor
+from jaxem.families.elliptical.student_t import StudentParams, StudentT
 from jaxem.families.gaussian.family import normal_offsets
 from jaxem.families.gaussian.kernels import CentredKernel
 from jaxem.families.gaussian.m_step import is_live, maximize
@@ -25,6 +26,7 @@ from jaxem.numerics.checks import as_floats
 from jaxem.numerics.linalg import invert_unit_lower, matmul, matvec, unit_lower
 from jaxem.numerics.pytree import Stats, Tree
 from jaxem.numerics.special import ratio_deviance
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate, Kernel, Values
 from jaxem.variational.conjugate import Averages, Conjugate, Posterior
 from jaxem.variational.laws import CovarianceLaw, ScaleLaw, StudentLaw
@@ -198,6 +200,21 @@ class LineConjugate(Conjugate):
         if (known := view.conditioned) is not None:
             normal = known.log_normalizer, known.distance, jnp.sum(~known.hidden, 0)
         return jnp.where(view.seen, log_student(*normal, df, inflation * (1 + _leverage(params, x[0]))), 0)
+
+    def marginals(self, params: Posterior, given: Tree) -> Marginals:
+        plain, errors = self.family.marginals(params.point, given), params.point.lines.errors
+        (df, inflation), shape = self._student(params), plain.mean.shape
+        inflation *= 1 + _leverage(params, jnp.reshape(given, (-1, 1)).astype(df.dtype))
+        normal = errors.replace(
+            mean=plain.mean.reshape(errors.mean.shape), log_scale=errors.log_scale + jnp.log(inflation) / 2
+        )
+        law: Any = StudentT().marginals(StudentParams(normal, jnp.log(df[:, 0])), None)
+        return plain.replace(
+            mean=law.mean.reshape(shape),
+            variance=law.variance.reshape(shape),
+            cdf=lambda x: law.cdf(x).reshape(shape),
+            covariance=law.covariance if len(shape) == 2 else None,
+        )
 
     def sample(self, params: Posterior, z: Array, key: Array, given: Tree) -> Pair:
         (first, second), (df, inflation) = jax.random.split(key), self._student(params)
