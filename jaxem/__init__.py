@@ -38,6 +38,7 @@ from jaxem.families.elliptical.noisy_gaussian import NoisyGaussian
 from jaxem.families.elliptical.student_t import StudentT
 from jaxem.families.gaussian.family import Gaussian
 from jaxem.families.product import Product
+from jaxem.families.regression.autoregression import Autoregression
 from jaxem.families.regression.glm import LogisticRegression, PoissonRegression
 from jaxem.families.regression.linear import LinearRegression
 from jaxem.families.simplex.categorical import Categorical
@@ -51,6 +52,7 @@ from jaxem.models.custom import CustomModel
 from jaxem.models.gates import CustomGate, GroupGate, LinearGate
 from jaxem.models.hmm import HMM
 from jaxem.models.mixture import Mixture
+from jaxem.models.state_space import StateSpace
 from jaxem.numerics.pytree import Params
 from jaxem.protocols.algorithm import Algorithm, State
 from jaxem.protocols.distribution import Distribution, Marginals
@@ -91,6 +93,7 @@ __all__ = [
     "HMM",
     "Algorithm",
     "Annealed",
+    "Autoregression",
     "Bernoulli",
     "Beta",
     "Binomial",
@@ -134,6 +137,7 @@ __all__ = [
     "Sparse",
     "Squarem",
     "State",
+    "StateSpace",
     "Statistics",
     "Status",
     "Stochastic",

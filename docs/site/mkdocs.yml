@@ -43,6 +43,8 @@ nav:
       - families.md
       - mixtures.md
       - hmm.md
+      - state_space.md
+      - variational.md
       - custom.md
       - models.md
   - Going further:

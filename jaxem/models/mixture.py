@@ -13,11 +13,12 @@ from jax.scipy.special import xlogy
 
 from jaxem.data.arrays import Data
 from jaxem.data.names import NamedParams
+from jaxem.data.padding import Padded, Slack
 from jaxem.data.rows import Rows
 from jaxem.data.sampling import draw
 from jaxem.data.shards import join, part
 from jaxem.data.tiling import Tile, rows_last
-from jaxem.models import labels
+from jaxem.models import labels, series
 from jaxem.models.components import Components, centred, checked_components
 from jaxem.models.distributions import MixtureDistribution
 from jaxem.models.gates import ConstantGate, GroupParams, WeightParams, checked_fixed
@@ -125,6 +126,15 @@ class Mixture(Components, RowwiseModel):
 
     # Data.
 
+    def read(self, data: Any) -> Data:
+        return super().read(series.with_ends_marked(data) if self.family.history else data)
+
+    def padded(self, data: Data, slack: Slack) -> Padded:
+        return series.padded(data) if self.family.history else super().padded(data, slack)
+
+    def read_given(self, given: Any) -> Tree:
+        return super().read_given(series.unknown_starts(given) if self.family.history else given)
+
     def observe(self, data: Data, dtype: Any) -> Data:
         if data.lengths is not None:
             raise ValueError("lengths are for the sequences of an HMM. To leave rows out of a mixture, use weights.")
@@ -207,7 +217,7 @@ class Mixture(Components, RowwiseModel):
                 mixing = self.mixing_sums(params if about is None else about, tile, q)
                 return log_likelihood, mixing, anchor.sums(views[-1], q[: self.k])
 
-            log_likelihood, mixing, sums = rows.replace(parallel=rows.parallel and fast).sum(visit)
+            log_likelihood, mixing, sums = rows.for_kernel(fast).sum(visit)
             stats = anchor.statistics(sums)
             rounding_error = jnp.sum(stats["count"] * kernels[0].rounding_error())
             rounding_error += epsilon(rows.dtype) * (jnp.abs(log_likelihood) + rows.total)
@@ -244,7 +254,7 @@ class Mixture(Components, RowwiseModel):
                         jax.tree.unflatten(jax.tree.structure((params, kernel)), join(floats, others)), tile, fast
                     )
 
-                return rows.sum(lambda tile: visit(varying_like(floats, tile.weights), tile))
+                return rows.for_kernel(fast).sum(lambda tile: visit(varying_like(floats, tile.weights), tile))
 
             both = total(unguarded(kernels[0]))
             if any(map(is_guarded, jax.tree.leaves(kernels[0], is_leaf=is_guarded))):
@@ -307,7 +317,7 @@ class Mixture(Components, RowwiseModel):
                 logits = joint(tile, kernels[0].view(x))
                 return function(logits if base is None else logits + base, tile)
 
-            return over(rows, visit)
+            return over(rows.for_kernel(fast), visit)
 
         return self.with_kernels([params], rows, run, precise)
 
@@ -333,7 +343,7 @@ class Mixture(Components, RowwiseModel):
                     prior=jnp.zeros((), rows.dtype),
                 )
 
-            return rows.sum(visit)
+            return rows.for_kernel(fast).sum(visit)
 
         sums = self.with_kernels([params], rows, fold, precise=True)
         return jax.tree.map(lambda term: term / rows.total, sums.replace(prior=-self.log_prior(params)))

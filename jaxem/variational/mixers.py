@@ -137,8 +137,6 @@ class StickWeights(DirichletWeights):
 class DirichletChain(Chain):
     """By default each concentration of the prior is 1 / k."""
 
-    stochastic = False
-
     def base(self, like: Array) -> Array:
         """The table of the concentrations before any step is counted."""
         default = 1 / self.active.sum(dtype=like.dtype)

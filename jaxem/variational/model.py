@@ -1,5 +1,6 @@
 """A mixture or an HMM whose family and mixer are replaced by their posteriors. The passes are the plain model's."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from jaxem.families.simplex.categorical import Categorical
 from jaxem.families.simplex.multinomial import Multinomial
 from jaxem.models.components import Components
 from jaxem.models.distributions import MixtureDistribution
+from jaxem.models.gates import LEAST_SHARE
 from jaxem.models.hmm.model import HMM, HMMParams
 from jaxem.models.mixture import Mixture, MixtureParams
 from jaxem.numerics.checks import as_floats, check_names
@@ -71,7 +73,7 @@ def _mapped(function: Callable[..., Family], family: Any, *trees: Tree) -> Famil
 def _conjugate(family: Family) -> Conjugate:
     if type(family) not in _CONJUGATES:
         raise ValueError(
-            f"Variational needs a family with a conjugate prior, which {type(family).__name__} is not. It takes "
+            f"Variational needs a family with a conjugate prior, which {family!r:.60} is not. It takes "
             f"{', '.join(kind.__name__ for kind in _CONJUGATES)}, and a Product of them."
         )
     return _CONJUGATES[type(family)].of(family)
@@ -250,6 +252,7 @@ class VariationalHMM(Variational, HMM):
     def starts(self) -> Starts:
         return VariationalChainStarts(self)
 
-    def log_likelihood(self, params: Tree, rows: Any) -> Array:
-        """The data's part of the bound, where `log_prob` is the predictive."""
-        return rows.total_of(HMM.log_prob(self, params, rows))
+    def log_table(self, params: HMMParams, rows: Any, inputs: Tree = None) -> Array:
+        """The search's quick recursion needs every move to be possible, even under a very sparse prior."""
+        table = super().log_table(params, rows, inputs)
+        return jnp.where(rows.connected & self.active, jnp.maximum(table, math.log(LEAST_SHARE)), table)
