@@ -94,7 +94,7 @@ def test_an_hmm_follows_hmmlearn_step_by_step(rng, x64):
     assert_allclose(np.exp(result.params.mixing.logits), chain, rtol=1e-7)
     assert_allclose(result.params.components.mean, mean, rtol=1e-7)
     assert_allclose(result.params.components.covariance, scale / df[:, None, None], rtol=1e-7)
-    assert_allclose(-3 * result.history, bounds, rtol=1e-7)
+    assert_allclose(-3 * result.history + x.size * np.log(2 * np.pi) / 2, bounds, rtol=1e-7)  # hmmlearn leaves out 2π
 
 
 def test_an_hmm_of_counts_keeps_the_states_that_it_needs(rng, key):
