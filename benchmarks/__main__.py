@@ -21,6 +21,7 @@ SUITES = [
     "derivatives",
     "scale",
     "hmm",
+    "variational",
     "autoregression",
     "sweep",
 ]
