@@ -21,6 +21,7 @@ SUITES = [
     "derivatives",
     "scale",
     "hmm",
+    "state_space",
     "sweep",
 ]
 
