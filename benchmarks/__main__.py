@@ -22,6 +22,7 @@ SUITES = [
     "scale",
     "hmm",
     "state_space",
+    "autoregression",
     "sweep",
 ]
 
