@@ -60,7 +60,8 @@ def bootstrap(
     prepare(model, data)  # names a bad row
     data, layout = in_rows(model, params, data)
     if method == "parametric":
-        require_components(model, "The parametric bootstrap")
+        if not model.has_values:
+            require_components(model, "The parametric bootstrap")
         data = one_row_each(data)
     elif num_rows(data) == 1:
         raise ValueError('One row or sequence cannot be resampled. Use method="parametric".')

@@ -28,7 +28,7 @@ class Fitted(Node):
 
 
 def fit_all(
-    models: list[ComponentModel], data: Any, key: Array, options: dict[str, Any], criterion: str, progress: bool
+    models: list[Any], data: Any, key: Array, options: dict[str, Any], criterion: str, progress: bool
 ) -> list[Fitted | ValueError]:
     """For each model its fit, or the reason why it does not suit the data.
 
@@ -38,7 +38,7 @@ def fit_all(
     # A user's own functions must see the model's own parameters, and labels number the components.
     may_pad = options.get("record") is None and not callable(options.get("stop")) and given.labels is None
     largest: dict[Hashable, int] = {}
-    for model in sorted(models, key=lambda model: model.k):
+    for model in sorted((model for model in models if model.can_widen), key=lambda model: model.k):
         largest[_kind(model)] = model.k
 
     def attempt(model: ComponentModel, **options: Any) -> Fitted | ValueError:
@@ -51,7 +51,9 @@ def fit_all(
         scores = jax.tree.map(float, scores).replace(log_likelihood=float(result.log_likelihood))
         return Fitted(result.narrowed(widened), scores)
 
-    sizes_up = len(models) > 2 and not options and _is_large(models[0], data)
+    sizes_up = (
+        len(models) > 2 and not options and all(model.num_components for model in models) and _is_large(models[0], data)
+    )
     outcomes = []
     with _progress_bar(progress, len(models)) as advance:
         for model in models:

@@ -20,8 +20,9 @@ from jaxem.models.mixture import Mixture
 from jaxem.numerics.control import compiled
 from jaxem.numerics.pytree import Tree, cast, float_type
 from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.model import Model
 from jaxem.protocols.rowwise import RowwiseModel
-from jaxem.steps import check_params, e_step, require_components
+from jaxem.steps import check_params, e_step, require_components, require_rows
 
 
 def marginal(model: ComponentModel, params: Tree, columns: Any) -> tuple[ComponentModel, Tree]:
@@ -53,14 +54,14 @@ def condition(model: Mixture, params: Tree, x: Any, columns: Any, *, gate: Any =
     return _condition(model, params, row.x, e_step(seen, seen_params, row), columns)
 
 
-def impute(model: ComponentModel, params: Tree, data: Any) -> Tree:
+def impute(model: Model, params: Tree, data: Any) -> Tree:
     """The observations with each NaN replaced by its mean given the rest of its row, or of its sequence.
 
-    That is Σ_z p(z | what is seen) · E[x | what is seen, z]. The family needs `missing=True`.
+    That is Σ_z p(z | what is seen) · E[x | what is seen, z]. The family, or a `StateSpace`, needs `missing=True`.
     """
-    require_components(model, "impute")
+    require_rows(model, "impute")
     data = read(model, data, names_in(params))
-    return call(_impute, model, params, data, data.x)
+    return call(_impute if model.num_components else _own_impute, model, params, data, data.x)
 
 
 def _as_columns(columns: Any) -> tuple[Any, ...]:
@@ -110,6 +111,14 @@ def _on_box(background: Any, restrict: Callable[[Any, Tree], tuple[Any, Tree]]) 
     return restrict(background, background.params({}, 1))[0]
 
 
+def _own_impute(model: Model, params: Tree, rows: Rows, original: Tree) -> Tree:
+    return jax.tree.map(_merged, model.impute(params, rows), original)
+
+
+def _merged(new: Array, old: Array) -> Array:
+    return jnp.where(jnp.isnan(old), new.reshape(old.shape), old.astype(new.dtype))
+
+
 def _impute(model: ComponentModel, params: Tree, rows: Rows, original: Tree) -> Tree:
     def fill(tile: Tile) -> Tree:
         """A family takes rows first, and an HMM's time steps as rows."""
@@ -121,8 +130,7 @@ def _impute(model: ComponentModel, params: Tree, rows: Rows, original: Tree) -> 
 
     def merge(new: Array, old: Array) -> Array:
         counts = model.observations(rows).weights > 0
-        new = jnp.where(counts[:, None], new.reshape(len(counts), -1), jnp.nan).reshape(old.shape)
-        return jnp.where(jnp.isnan(old), new, old.astype(new.dtype))
+        return _merged(jnp.where(counts[:, None], new.reshape(len(counts), -1), jnp.nan), old)
 
     filled = rows.with_q(model.posterior(params, rows)).map(fill)
     return jax.tree.map(merge, as_given(filled), original)

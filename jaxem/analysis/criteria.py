@@ -70,13 +70,15 @@ def _criterion(function: Callable[..., Array], name: str, model: Model, params: 
     return call(function, model, params, data, pads=True)
 
 
-def score(model: ComponentModel, params: Tree, rows: Rows) -> Scores:
+def score(model: Model, params: Tree, rows: Rows) -> Scores:
     """All the ingredients but the log-likelihood, which a fit already knows."""
     count, n = jnp.asarray(model.num_params(params), rows.dtype), model.num_observations(rows)
     return Scores(None, count, n, jnp.log(n), _doubt(model, params, rows))
 
 
 def _doubt(model: Any, params: Tree, rows: Rows) -> Array:
+    if not model.num_components:
+        return jnp.full((), jnp.nan, rows.dtype)
     if model.rowwise:
         each = model.map_joint(params, rows, lambda logits: jnp.log(jnp.exp(logits - logits.max(0)).sum(0)))
         return jnp.sum(rows.data().weights * each)

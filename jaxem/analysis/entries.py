@@ -54,6 +54,15 @@ def entries(model: ComponentModel, values: Values, errors: Values, data: Data) -
     return sorted(found, key=lambda entry: entry.component)
 
 
+def plain_entries(
+    values: Values, errors: Values, order: Sequence[str], data: Data
+) -> Iterator[tuple[str, float, float]]:
+    """The same for a model without components. The rows of an emission's values are named by the observed columns."""
+    observed = _axis_of(data.x[-1] if isinstance(data.x, tuple) else data.x)
+    for name in order:
+        yield from _numbers([name], values[name], errors[name], observed if name.startswith("emission") else _Axis())
+
+
 def _place(path: tuple[Any, ...]) -> tuple[str, bool]:
     """The values of a part stay together, with its centre first."""
     return jax.tree_util.keystr(path[:-1]), not _LEADING & set(path[-1:])
@@ -80,7 +89,7 @@ def _numbers(keys: list[str], value: np.ndarray, error: np.ndarray, axis: _Axis)
     columns = np.ndim(value) - 1 if last == "coefficients" else 0  # the axis that the names belong to
     named = np.shape(value)[columns : columns + 1] == (len(axis.names),)
     square = np.ndim(value) == 2 and value.shape == value.T.shape
-    symmetric = square and last in _SYMMETRIC and np.allclose(value, value.T)
+    symmetric = square and last.endswith(_SYMMETRIC) and np.allclose(value, value.T)
     for index in np.ndindex(np.shape(value)):
         labels = [axis.names[i] if named and (n == columns or symmetric) else str(i) for n, i in enumerate(index)]
         if len(index) == 2:

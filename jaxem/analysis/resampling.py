@@ -17,7 +17,6 @@ from jaxem.entry import enter
 from jaxem.families.columnwise.poisson import draw_counts
 from jaxem.numerics.control import is_concrete
 from jaxem.numerics.pytree import Tree, float_type, same_structure
-from jaxem.protocols.components import ComponentModel
 from jaxem.protocols.model import Model
 
 T = TypeVar("T")
@@ -98,7 +97,7 @@ def one_row_each(data: Data) -> Data:
     return jax.tree.map(lambda leaf: leaf[index], data.replace(weights=None))
 
 
-def simulate(model: ComponentModel, params: Tree, data: Data, key: Array) -> Data:
+def simulate(model: Any, params: Tree, data: Data, key: Array) -> Data:
     """A draw from the model with the data's own covariates, lengths, missing cells and labelled rows."""
     params, rows = enter(model, params, data)
     like = rows.data()

@@ -17,8 +17,8 @@ from jaxem.entry import as_key
 from jaxem.fitting.result import Flaw, Result, Status, warn_of_trouble
 from jaxem.numerics.checks import one_of
 from jaxem.numerics.control import is_concrete
-from jaxem.protocols.components import ComponentModel
-from jaxem.steps import require_components
+from jaxem.protocols.model import Model
+from jaxem.steps import require_components, require_model
 
 _FLAWS = {
     Flaw.SOUND: "",
@@ -41,14 +41,14 @@ class Selection:
         index: The position of the best.
     """
 
-    models: list[ComponentModel]
+    models: list[Model]
     results: list[Any]
     table: Table
     criterion: str
     index: int
 
     @property
-    def model(self) -> ComponentModel:
+    def model(self) -> Model:
         """The best model."""
         return self.models[self.index]
 
@@ -73,7 +73,7 @@ class Selection:
 
 
 def select(
-    models: Iterable[ComponentModel],
+    models: Iterable[Model],
     data: Any,
     *,
     key: Array,
@@ -98,7 +98,8 @@ def select(
     if not isinstance(models, Iterable) or not (models := list(models)):
         raise ValueError("select needs a list of models, such as [Mixture(Gaussian(), k) for k in range(1, 6)].")
     for model in models:
-        require_components(model, "select")
+        if criterion == "icl" or not require_model(model, "select").has_values:
+            require_components(model, "select by ICL" if criterion == "icl" else "select")
     models = _on_the_same_steps(models)
     criterion, key = one_of(criterion, CRITERIA, "criterion"), as_key(key, "select")
     options = FitOptions.of(fit_options, "select")
@@ -121,9 +122,10 @@ def select(
 
 def _on_the_same_steps(models: list[Any]) -> list[Any]:
     """Likelihoods can be compared only if they are conditional on the same first steps of each series."""
-    if not (most := max(model.family.history for model in models)):
+    histories = [model.family.history if model.num_components else 0 for model in models]
+    if not (most := max(histories)):
         return models
-    if not all(model.family.history for model in models):
+    if not all(histories):
         raise ValueError(
             "select cannot compare an Autoregression with a family that also models the first steps. For a model "
             "without dynamics, use Autoregression(1, fixed={'coefficients': 0.0})."
@@ -131,8 +133,8 @@ def _on_the_same_steps(models: list[Any]) -> list[Any]:
     return [model.replace(family=model.family.holding_back(most)) for model in models]
 
 
-def _row(model: ComponentModel, outcome: Fitted | ValueError) -> dict[str, Any]:
-    row = {"model": describe(model), "k": model.k, "log_likelihood": math.nan, "num_params": 0}
+def _row(model: Model, outcome: Fitted | ValueError) -> dict[str, Any]:
+    row = {"model": describe(model), "k": getattr(model, "k", None), "log_likelihood": math.nan, "num_params": 0}
     row |= dict.fromkeys(CRITERIA, math.nan)
     if isinstance(outcome, ValueError):
         return row | {"status": Status.INVALID_DATA.name, "flaw": Flaw.FAILED, "rank": 0, "note": str(outcome)}

@@ -177,6 +177,8 @@ def _filled(fixed: Array, free: Array) -> Array:
 def solve_free(matrix: Array, right: Array, free: Array, ridge: Array) -> Array:
     """Solve (p, p, ...) positive semidefinite systems for the (p, ...) `free` unknowns, with the others at 0."""
     free = free & (ridge > 0)
+    if len(free) == 1:
+        return jnp.where(free, right, 0) / jnp.where(free, matrix[0] + ridge, 1)
     ridge = jnp.where(free, ridge, 1)
     identity = jnp.expand_dims(jnp.eye(len(free), dtype=bool), range(2, matrix.ndim))
     matrix = jnp.where(free[:, None] & free, matrix, 0) + jnp.where(identity, ridge, 0)

@@ -15,7 +15,6 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxem.data.arrays import Data
-
 from jaxem.numerics.control import in_own_settings, on_cpu, varying_like
 from jaxem.numerics.pytree import Node, Tree, static
 

@@ -55,6 +55,8 @@ class _Cells:
 
     history = 0
 
+    history = 0
+
     def __init__(self, missing: bool) -> None:
         self.missing = missing
 
@@ -328,7 +330,7 @@ class StateSpace(Model):
         return params.replace(first=first, dynamics=dynamics, observation=observation)
 
     def params(self, **values: Any) -> StateSpaceParams:
-        """Parameters from their values. The offsets and `initial_mean` default to 0, and fixed values may be left out."""
+        """Parameters from their values. Offsets and `initial_mean` default to 0, and fixed values may be left out."""
         check_names(values, NAMES, "StateSpace.params", complete=False)
         fixed = {name: value for name, value in (self.fixed or {}).items() if name not in self.pattern.free}
         values = fixed | {name: read_value(name, value, partial=False) for name, value in values.items()}

@@ -105,7 +105,7 @@ class StateSpaceParams(NamedParams):
 
 
 def in_full(name: str, value: Array, shape: tuple[int, ...]) -> Array:
-    """A value in its full shape. A number fills it, but stands for the diagonal of a square matrix, as a vector does."""
+    """A value in its full shape. A number fills it. For a square matrix, a number or a vector is the diagonal."""
     if (name == "transition" or name.endswith("covariance")) and value.shape in ((), shape[:1]):
         return diagonal_matrix(jnp.broadcast_to(value, shape[:1]))
     if value.shape not in ((), shape):

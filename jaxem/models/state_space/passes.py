@@ -146,7 +146,7 @@ class Passes(Node):
 
     def free_energy(self, data: Data, q: GaussianPaths, centre: Array) -> Array:
         """The weighted total of E[log q(z) − log p(x, z)], for the cells of x that are not missing."""
-        block, (first, dynamics, observation) = Block.of(data), self.params.equations
+        block, (first, dynamics, _) = Block.of(data), self.params.equations
         sums, weights = self.sums_given(data, q, centre), jnp.where(block.time[:, None] < data.lengths, data.weights, 0)
         energy = sum(map(Equation.misfit, self.params.equations, sums))
         energy += sums[0][-1, -1] * first.log_normalizer + sums[1][-1, -1] * dynamics.log_normalizer
