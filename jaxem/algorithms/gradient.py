@@ -110,7 +110,7 @@ class Gradient(Descent, Algorithm):
         if self.batch_size is not None:
             energy = model.m_step_objective(start, rows, rows.total)(start)
         stats = Statistics(jnp.ones_like(energy), -energy, 4 * epsilon(energy) * (jnp.abs(energy) + 1))
-        update = Update.of(model.constrain(_add(start, step)), stats)
+        update = Update.of(model.constrain(_add(start, step)), stats).replace(shares=state.shares)
         new = state.after(update, passes=self.steps + (self.batch_size is not None))
         # With momentum F stands still at each turn, so two small changes in a row are needed.
         remaining = jnp.maximum(new.remaining, _SLOWNESS * jnp.maximum(new.gain, state.gain))

@@ -72,7 +72,13 @@ def em_step(
 
 
 def rounding_error(params: StateSpaceParams, sums: Sums, centre: Array, log_likelihood: Array) -> Array:
-    """That of the log-likelihood: from its sum, and from predictions that are far larger than their errors."""
-    observation, steps = params.observation, sums.equations[2][-1, -1]
-    blur = steps * jnp.sum(observation.rounding(sums.equations[2], centre) * jnp.exp(-2 * observation.log_scale))
-    return epsilon(centre) * (jnp.abs(log_likelihood) + 4 * steps * params.sizes.columns) + jnp.sqrt(blur) + blur
+    """That of the log-likelihood.
+
+    It comes from its sum, from predictions that are far larger than their errors, and from the M-step for an
+    emission covariance that is nearly singular.
+    """
+    observation, moments, eps = params.observation, sums.equations[2], epsilon(centre)
+    steps, precision = moments[-1, -1], jnp.exp(-2 * observation.log_scale)
+    blur = steps * observation.rounding(moments, centre) * precision
+    misstep = steps * jnp.minimum(4 * eps * diagonal(moments)[: len(precision)] / steps * precision, 1) ** 2
+    return eps * jnp.abs(log_likelihood) + jnp.sum(4 * eps * steps + jnp.sqrt(blur) + blur + misstep)

@@ -165,7 +165,7 @@ class StateSpace(Model):
         return Series(**vars(rows), steps=steps, arranged=self._tiles(data), input_mean=inputs / steps)
 
     def _tiles(self, data: Data) -> Tiles:
-        return Tiles.of(data, 2 * self.dim + (12 * self.dim**2 if self.missing else 0))
+        return Tiles.of(data, self.dim, self.missing)
 
     def num_observations(self, rows: Series) -> Array:
         return rows.steps
@@ -203,8 +203,8 @@ class StateSpace(Model):
         centre = self._centre(params, rows)
         return self._maximize(params, self._statistics(params, rows, centre), centre)
 
-    def can_maximize(self, shares: Any, count: Array, rows: Any) -> Array:
-        return count >= 4 * (len(shares.centre) + split(rows.tiles.x)[1].shape[-2])
+    def can_maximize(self, params: Tree, shares: Any, count: Array, rows: Any) -> Array:
+        return count >= 4 * sum(params.sizes)
 
     def log_prob(self, params: Tree, rows: Any) -> Array:
         tiles = self._tiles(rows.data())  # an analysis may have cut `rows` down to some of them
