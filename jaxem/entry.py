@@ -24,13 +24,19 @@ from jaxem.protocols.model import Model
 T = TypeVar("T")
 
 
+def require_model(model: Any, user: str) -> Model:
+    """The model, if it is one."""
+    if isinstance(model, Model):
+        return model
+    raise ValueError(
+        f"The first argument must be a model: {user} needs a model with components, such as "
+        f"jaxem.Mixture(jaxem.Gaussian(), 3), or one of your own, not a {type(model).__name__}."
+    )
+
+
 def read(model: Model, data: Any, names: Names | None = None) -> Data:
     """A user's data as arrays. The columns of frames are put in the order of `names`, and new ones are added to it."""
-    if not isinstance(model, Model):
-        raise ValueError(
-            "The first argument must be a model, such as jaxem.Mixture(jaxem.Gaussian(), 3), "
-            f"not a {type(model).__name__}."
-        )
+    require_model(model, "this function")
     return model.read(matched(model, data, {} if names is None else names))
 
 
@@ -49,7 +55,8 @@ def enter(
     dtype, most = float_type(params, data.x), None
     data = jax.tree.map(jnp.asarray, data)  # with `jit` switched off, nothing else has converted them
     if data.weights is not None and jnp.issubdtype(data.weights.dtype, jnp.floating):
-        # Another row stands in for one of weight 0, and must not lend it a gradient.
+        # A row of weight 0 is overwritten by a copy of a real row, so the gradient for its weight would be wrong. This
+        # makes it 0.
         data = data.replace(weights=jnp.where(data.weights == 0, 0, data.weights))
     if filled is not None and use is Use.MANY:
         most = padded_tile(num_rows(data), model.width(model.observe(data, dtype)))

@@ -96,7 +96,8 @@ def _column(source: Source, part: str | None, is_category: bool) -> Column:
         if not is_category:
             check_categories(source)
         wanted = is_category or part or source.declared_levels()
-        # A level that one row has to itself holds that row in the component where it starts.
+        # A level that occurs in one row alone has probability 0 in all other components, so EM could never move that
+        # row.
         if not wanted and len(levels) > max(FEW_LEVELS, 0.9 * len(source.series)):
             raise ValueError(
                 f"Column {source.name!r} has {len(levels)} different values in {len(source.series)} rows, as an "

@@ -98,5 +98,5 @@ def search(
         )
 
     end, fell = minimize(energy, start, solve, update.rounding_error, left)
-    # The search would hide the NaN by which a proposal reports a broken gradient.
+    # A proposal reports a broken gradient by NaN. The line search would reject it silently, so pass the NaN on.
     return unravel(end + 0 * ravel_pytree(update.params)[0]), fell

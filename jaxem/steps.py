@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxem.data.arrays import as_arrays
 from jaxem.data.rows import Rows
 from jaxem.data.tiling import Use, few_maxima
-from jaxem.entry import as_key, call, is_false
+from jaxem.entry import as_key, call, is_false, require_model
 from jaxem.numerics.checks import any_in_row, positive_integer
 from jaxem.numerics.control import across, compiled
 from jaxem.numerics.pytree import Tree, cast, same_shapes
@@ -128,16 +128,6 @@ def num_params(model: Model, params: Tree) -> Array:
 def prepare(model: Model, data: Any) -> Rows:
     """The data checked and tiled once, as an algorithm's `init` and `step` take them."""
     return call(_rows, model, None, data, use=Use.MANY)
-
-
-def require_model(model: Any, user: str) -> Model:
-    """The model, if it is one."""
-    if isinstance(model, Model):
-        return model
-    raise ValueError(
-        f"The first argument must be a model: {user} needs a model with components, such as "
-        f"jaxem.Mixture(jaxem.Gaussian(), 3), or one of your own, not a {type(model).__name__}."
-    )
 
 
 def require_rows(model: Any, user: str) -> Model:

@@ -45,7 +45,7 @@ class Annealed(Explorer):
 
     def explore(self, model: RowwiseModel, params: Tree, rows: Rows, count: Array, key: Any) -> Update:
         rising, overshoot = 1 - count / self.steps, -(self.steps + 1) / (2 * self.steps)
-        # The last few steps are plain, so that the end of the path is judged fairly against its start.
+        # The last few steps are plain EM, so that F at the end can be compared with F at the start.
         power = jnp.where(count < self.steps, rising, jnp.where(count < 2 * self.steps, overshoot, 0))
         beta = jnp.asarray(self.beta**power, rows.dtype)
 

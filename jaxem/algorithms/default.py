@@ -11,7 +11,7 @@ from jaxem.protocols.model import Model
 def default_algorithm(model: Model) -> Algorithm:
     if model.draws or not model.has_likelihood:
         return EM()  # an extrapolation would magnify the noise, or could not be checked
-    # Where the M-step is a search, one search on the likelihood itself beats a search after each E-step.
+    # Without a closed form, L-BFGS on the likelihood itself is faster than an inner optimisation after each E-step.
     return QuasiNewton() if model.iterative else Squarem()
 
 

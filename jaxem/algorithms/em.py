@@ -1,10 +1,8 @@
 """Plain EM (Dempster, Laird and Rubin, 1977)."""
 
-from typing import Any
-
 from jaxem.numerics.control import compiled
 from jaxem.protocols.algorithm import Algorithm, State, after_em_steps
-from jaxem.protocols.model import Model
+from jaxem.protocols.model import Model, Prepared
 
 
 class EM(Algorithm):
@@ -13,5 +11,5 @@ class EM(Algorithm):
     whole_passes = True
 
     @compiled()
-    def step(self, model: Model, state: State, rows: Any) -> State:
+    def step(self, model: Model, state: State, rows: Prepared) -> State:
         return after_em_steps(model, state, model.update(state.params, rows), rows)

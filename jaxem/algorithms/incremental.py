@@ -84,7 +84,8 @@ class Incremental(Algorithm):
 
         new = after_em_steps(model, state, update, rows, jnp.where(anchoring, 1, 2).astype(rows.dtype))
         anchor_gain = jnp.where(anchoring, jnp.minimum(new.gain, 1), memory.anchor_gain)
-        # A family with hidden variables of its own infers them at the anchor, so its sweeps can stall early.
+        # A family with hidden variables of its own infers them at the anchor and not at the latest parameters, so its
+        # sweeps can stall before the maximum.
         least = anchor_gain / _SHRINKAGE
         stale = update.rough | (new.gain <= least)
         new = new.replace(

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxem.numerics.control import any_lane, compiled
 from jaxem.numerics.pytree import Node, Tree, subtract, tree_where
 from jaxem.protocols.algorithm import Algorithm, State, resolve
-from jaxem.protocols.model import Model, Update
+from jaxem.protocols.model import Model, Prepared, Update
 
 
 class _Memory(Node):
@@ -36,14 +36,14 @@ class Squarem(Algorithm):
     max_steps = 3000
     whole_passes = True
 
-    def init(self, model: Model, params: Tree, rows: Any, *, key: Array | None = None) -> State:
+    def init(self, model: Model, params: Tree, rows: Prepared, *, key: Array | None = None) -> State:
         state = State.before(model, params, rows)
         unknown = Update(params, state.energy, state.noise, state.shares, state.floored, jnp.array(False))
         one = jnp.ones_like(state.energy)
         return state.replace(memory=_Memory(unknown, 4 * one, one))
 
     @compiled()
-    def step(self, model: Model, state: State, rows: Any) -> State:
+    def step(self, model: Model, state: State, rows: Prepared) -> State:
         start, memory = state.params, state.memory
         fresh, length_of = state.passes == 0, model.ruler(start, rows)
 

@@ -20,7 +20,7 @@ from jaxem.numerics.pytree import Params, Tree
 
 T = TypeVar("T")
 
-_COARSE = (1024, 4096, 32_768)  # a search compiles slowly, so on small data it has few shapes
+_COARSE = (1024, 4096, 32_768)  # the sizes for a search on small data: few, because each takes seconds to compile
 _DOUBLING_CELLS = 2**24  # up to here a second copy's worth of memory does not matter
 _CHEAP_WORK = 2**23  # numbers in a pass, up to which a few idle components cost less than compiling without them
 _MOST_COLUMNS = 32  # beyond them the M-step of an idle component is no longer cheap

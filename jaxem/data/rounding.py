@@ -45,7 +45,8 @@ def blurred_column(exact: np.ndarray, dtype: np.dtype) -> int | None:
     if len(exact) < 2:
         return None
     error = np.spacing(np.abs(exact).max(0).astype(dtype)) / 12**0.5
-    # Without an offset, a direction that thin is a copy up to the last digit.
+    # Only columns with a large offset are suspect. In the others, so thin a direction means that one column is a copy
+    # of another.
     columns = np.flatnonzero(exact.std(0) < 2e4 * np.finfo(dtype).eps ** -0.2 * error)
     scaled = (exact[:, columns] - exact[:1, columns]) / error[columns]
     variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(scaled.T))) if len(columns) else (np.zeros(0), None)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,12 +13,13 @@ from jax import Array
 from jaxem.data.frames import is_frame, sources
 from jaxem.numerics.checks import Faults, check_names
 from jaxem.numerics.pytree import Stats, Tree
+from jaxem.protocols.composite import Composite, total
 from jaxem.protocols.family import Estimate, Family, Kernel, Values
 
 Named = dict[str, Any]
 
 
-class Product(Family):
+class Product(Composite):
     """Mixed column types: p(x) = Π p(x[name]), with a family for each name.
 
     Observations, parameters and values are dicts by name. So are `prior` and `fixed`, which like `missing`
@@ -48,34 +49,16 @@ class Product(Family):
             members = {name: dataclasses.replace(member, missing=True) for name, member in members.items()}  # type: ignore[type-var]
         self._set(families=members, prior=None, fixed=None)
 
-    def _each(self, method: str, *by_name: Named, **shared: Any) -> Named:
-        """Each member's method on its own entries, in the order of names that pytrees have."""
-        return {
-            name: getattr(self.families[name], method)(*(entries[name] for entries in by_name), *shared.values())
-            for name in sorted(self.families)
-        }
-
     def _keys(self, key: Array) -> Named:
         return dict(zip(sorted(self.families), jax.random.split(key, len(self.families)), strict=True))
 
-    def _same(self, value: Any) -> Named:
-        return dict.fromkeys(self.families, value)
-
     # The step.
 
-    @property
-    def exact(self) -> bool:  # type: ignore[override]
-        return all(member.exact for member in self.families.values())
-
-    @property
-    def most_repeats(self) -> int:  # type: ignore[override]
-        return max(member.most_repeats for member in self.families.values())
-
     def kernel(self, params: Named) -> Kernel:
-        return ProductKernel(self._each("kernel", params))
+        return ProductKernel(self.each(lambda family, own: family.kernel(own), params))
 
     def fast_kernel(self, params: Named, log_weights: Array, precise: bool) -> tuple[Kernel, Array] | None:
-        offers = self._each("fast_kernel", params, log_weights=log_weights, precise=precise)
+        offers = self.each(lambda family, own: family.fast_kernel(own, log_weights, precise), params)
         accurate = [offer[1] for offer in offers.values() if offer is not None]
         if not accurate:
             return None
@@ -86,22 +69,22 @@ class Product(Family):
         return ProductKernel(kernels), jnp.stack(accurate).all()
 
     def log_base(self, x: Named) -> Array | None:
-        bases = [base for base in self._each("log_base", x).values() if base is not None]
-        return _total(bases) if bases else None
+        bases = [base for base in self.each(lambda family, own: family.log_base(own), x).values() if base is not None]
+        return total(bases) if bases else None
 
     def maximize(self, about: Named, stats: Stats) -> Estimate:
-        estimates = self._each("maximize", about, stats["members"])
+        estimates = self.each(lambda family, *own: family.maximize(*own), about, stats["members"])
         return Estimate(
             {name: estimate.params for name, estimate in estimates.items()},
-            _total(estimate.floored for estimate in estimates.values()),
+            total([estimate.floored for estimate in estimates.values()]),
             functools.reduce(operator.or_, (estimate.rough for estimate in estimates.values())),
         )
 
     def log_prior(self, params: Named) -> Array | float:
-        return _total(self._each("log_prior", params).values())
+        return total(self.each(lambda family, own: family.log_prior(own), params))
 
     def width(self, x: Named, k: int) -> int:
-        return sum(self._each("width", x, k=k).values()) - k * (len(self.families) - 1)
+        return sum(self.each(lambda family, own: family.width(own, k), x).values()) - k * (len(self.families) - 1)
 
     # Observations.
 
@@ -114,23 +97,26 @@ class Product(Family):
                 f"Product needs a dict of observations for {list(self.families)}, not a {type(x).__name__}."
             )
         check_names(x, self.families, "For its observations, Product")
-        return self._each("read", dict(x))
+        return self.each(lambda family, own: family.read(own), dict(x))
 
     def observe(self, x: Named, dtype: Any) -> Named:
-        return self._each("observe", x, dtype=dtype)
+        return self.each(lambda family, own: family.observe(own, dtype), x)
 
     def faults(self, x: Named) -> Faults:
-        by_name = self._each("faults", x)
+        by_name = self.each(lambda family, own: family.faults(own), x)
         return {f"in {name!r} {cause}": mask for name, faults in by_name.items() for cause, mask in faults.items()}
 
     def sample(self, params: Named, z: Array, key: Array, given: Named | None) -> Named:
         if not isinstance(given, Mapping | None):
             raise ValueError(f"given must be a dict by member for a Product, not a {type(given).__name__}.")
         check_names(given or {}, self.families, "given in Product", complete=False)
-        return self._each("sample", params, self._same(z), self._keys(key), self._same(None) | dict(given or {}))
+        given = dict.fromkeys(self.families) | dict(given or {})
+        return self.each(lambda family, own, *rest: family.sample(own, z, *rest), params, self._keys(key), given)
 
     def given(self, x: Named) -> Named | None:
-        return {name: part for name, part in self._each("given", x).items() if part is not None} or None
+        return {
+            name: part for name, part in self.each(lambda family, own: family.given(own), x).items() if part is not None
+        } or None
 
     def impute(self, params: Named, x: Named, q: Array) -> Named:
         return {
@@ -170,74 +156,39 @@ class Product(Family):
         return family, {name: part[1] for name, part in parts.items()}
 
     def for_posterior(self, params: Named, x: Named) -> Named:
-        return self._each("for_posterior", params, x)
-
-    # The resolution of the data.
-
-    def measured(self, x: Named) -> Named:
-        return self._each("measured", x)
-
-    def with_floor(self, stats: Stats, floor: Named | None) -> Stats:
-        return stats if floor is None else stats | {"members": self._each("with_floor", stats["members"], floor)}
+        return self.each(lambda family, *own: family.for_posterior(*own), params, x)
 
     def spread(self, params: Named) -> Named:
-        return self._each("spread", params)
+        return self.each(lambda family, own: family.spread(own), params)
 
     # Starts.
 
     def blank(self, x: Named, weights: Array, k: int, key: Array) -> Named:
-        return self._each("blank", x, self._same(weights), self._same(k), self._keys(key))
-
-    def loosen(self, params: Named) -> Named:
-        return self._each("loosen", params)
+        return self.each(lambda family, x, key: family.blank(x, weights, k, key), x, self._keys(key))
 
     def points(self, x: Named) -> Array:
-        return jnp.concatenate(list(self._each("points", x).values()), 1)
-
-    def seed_rows(self, x: Named) -> int | None:
-        return max((rows for rows in self._each("seed_rows", x).values() if rows is not None), default=None)
+        return jnp.concatenate(list(self.each(lambda family, own: family.points(own), x).values()), 1)
 
     def min_rows(self, x: Named) -> int:
-        return max(self._each("min_rows", x).values())
+        return max(self.each(lambda family, own: family.min_rows(own), x).values())
 
     # Parameters.
 
     def params(self, values: Values, k: int) -> Named:
         check_names(values, self.families, "Product")
-        return self._each("params", values, k=k)
-
-    def values(self, params: Named) -> Values:
-        return self._each("values", params)
-
-    def stored_values(self, params: Named) -> Values:
-        return self._each("stored_values", params)
-
-    def num_params(self, params: Named) -> Array:
-        return _total(self._each("num_params", params).values())
+        return self.each(lambda family, own: family.params(own, k), dict(values))
 
     def constrain(self, params: Named, k: int) -> Named:
-        return self._each("constrain", params, k=k)
+        return self.each(lambda family, own: family.constrain(own, k), params)
 
     def take(self, params: Named, index: Array) -> Named:
-        return self._each("take", params, index=index)
-
-    def map_parts(self, function: Callable[[Family, Tree, Stats], Any], params: Named, stats: Stats) -> Named:
-        return self._each("map_parts", self._same(function), params, stats["members"])
-
-    def centred(self, x: Named, weighting: Named) -> Family:
-        return self.replace(families=self._each("centred", x, weighting))
+        return self.each(lambda family, own: family.take(own, index), params)
 
     def units(self, params: Named) -> Named:
-        return self._each("units", params)
-
-    def standardize(self, about: Named, change: Named) -> Named:
-        return self._each("standardize", about, change)
-
-    def unstandardize(self, about: Named, step: Named) -> Named:
-        return self._each("unstandardize", about, step)
+        return self.each(lambda family, own: family.units(own), params)
 
     def squared_length(self, about: Named, change: Named, shares: Array) -> Array:
-        return _total(self._each("squared_length", about, change, shares=shares).values())
+        return total(self.each(lambda family, *own: family.squared_length(*own, shares), about, change))
 
 
 class ProductKernel(Kernel):
@@ -249,7 +200,7 @@ class ProductKernel(Kernel):
         return {name: kernel.view(x[name]) for name, kernel in self.kernels.items()}
 
     def log_prob(self, x: Named) -> Array:
-        return _total(kernel.log_prob(x[name]) for name, kernel in self.kernels.items())
+        return total([kernel.log_prob(x[name]) for name, kernel in self.kernels.items()])
 
     def sums(self, x: Named, q: Array) -> Named:
         return {name: kernel.sums(x[name], q) for name, kernel in self.kernels.items()}
@@ -259,11 +210,7 @@ class ProductKernel(Kernel):
         return {"count": members[min(members)]["count"], "members": members}
 
     def rounding_error(self) -> Array | float:
-        return _total(kernel.rounding_error() for kernel in self.kernels.values())
-
-
-def _total(terms: Any) -> Any:
-    return functools.reduce(operator.add, terms)
+        return total([kernel.rounding_error() for kernel in self.kernels.values()])
 
 
 def _allows_missing(member: Family) -> bool:

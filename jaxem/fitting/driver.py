@@ -15,7 +15,7 @@ from jaxem.fitting.stopping import Progress, Rule, default_tolerance, measure
 from jaxem.numerics.control import any_lane, array_module, compiled, fetch, placeholder
 from jaxem.numerics.pytree import Node, Tree, all_finite, static, tree_where
 from jaxem.protocols.algorithm import Algorithm, State
-from jaxem.protocols.model import Model
+from jaxem.protocols.model import Model, Prepared
 from jaxem.protocols.starts import Guide
 
 RUNNING = -1
@@ -92,7 +92,7 @@ def guided_steps(model: Model) -> int:
     return 1 if model.exact else 20
 
 
-def begin(model: Model, rows: Any, params: Tree, key: Array | None, plan: Plan) -> Run:
+def begin(model: Model, rows: Prepared, params: Tree, key: Array | None, plan: Plan) -> Run:
     """A run that has taken no step."""
     state = plan.algorithm.init(model, params, rows, key=key)
     status = jnp.where(
@@ -108,7 +108,7 @@ def begin(model: Model, rows: Any, params: Tree, key: Array | None, plan: Plan) 
     return Run(state, params, progress, jnp.int32(0), status.astype(jnp.int32), blank(state.energy), recorded)
 
 
-def advance(model: Model, rows: Any, run: Run, plan: Plan, to_beat: Array | None = None) -> Run:
+def advance(model: Model, rows: Prepared, run: Run, plan: Plan, to_beat: Array | None = None) -> Run:
     """One step, and the verdict on it. The run is dropped once it cannot bring F under `to_beat`."""
     old = run.state
     new = plan.algorithm.step(model, old, rows)
@@ -119,7 +119,8 @@ def advance(model: Model, rows: Any, run: Run, plan: Plan, to_beat: Array | None
     progress = run.progress.after(new, measure(plan.stop, model, rows, old, new) < tol, steps)
 
     finite = jnp.isfinite(new.energy)
-    # A start may lie under a floor, and a floor may move with its component.
+    # F may rise at first, since a start may lie under a floor, and at any time while a floor binds, since the floor of
+    # arithmetic moves with its component.
     excused = (steps <= 2) | jnp.any(new.floored + old.floored > 0) | (not plan.algorithm.monotone)
     rose = ~excused & (new.energy > old.energy + 64 * (new.noise + old.noise))
     verdicts = {
@@ -130,7 +131,7 @@ def advance(model: Model, rows: Any, run: Run, plan: Plan, to_beat: Array | None
     }
     if to_beat is not None:
         lags = new.energy - 10 * jnp.maximum(new.remaining, old.remaining / 4) > to_beat
-        # A run can crawl along a floor for thousands of steps, and would seldom win for all that.
+        # A collapsed run can take thousands of tiny steps and seldom wins, so the search gives it up.
         verdicts[Status.DROPPED] = lags | (jnp.isfinite(to_beat) & (steps > 100) & jnp.any(new.floored > 0))
     status = jnp.int32(RUNNING)
     for verdict, holds in reversed(verdicts.items()):
@@ -154,7 +155,7 @@ def last_sound(run: Run) -> Tree:
     return tree_where(_has_failed(run), run.checked, run.state.params)
 
 
-def conclude(model: Model, rows: Any, run: Run) -> Outcome:
+def conclude(model: Model, rows: Prepared, run: Run) -> Outcome:
     """The outcome of a run that has ended, still without its log-likelihood."""
     state = run.state
     unknown: Any = np.array(np.nan, state.energy.dtype)
@@ -174,17 +175,17 @@ def conclude(model: Model, rows: Any, run: Run) -> Outcome:
     return Outcome(result, unknown, jnp.asarray(model.log_prior(params), unknown.dtype), state.shares, state.floored)
 
 
-def finish(model: Model, rows: Any, outcome: Outcome) -> Outcome:
+def finish(model: Model, rows: Prepared, outcome: Outcome) -> Outcome:
     """The outcome with its log-likelihood, which takes a pass."""
     return scored(model, rows, outcome, _log_likelihood(model, outcome.result.params, rows))
 
 
 @compiled()
-def _log_likelihood(model: Model, params: Tree, rows: Any) -> Array:
+def _log_likelihood(model: Model, params: Tree, rows: Prepared) -> Array:
     return model.log_likelihood(params, rows)
 
 
-def scored(model: Model, rows: Any, outcome: Outcome, log_likelihood: Array) -> Outcome:
+def scored(model: Model, rows: Prepared, outcome: Outcome, log_likelihood: Array) -> Outcome:
     """The outcome with this log-likelihood."""
     result = outcome.result
     known = fetch((log_likelihood, rows.valid, rows.total, outcome.log_prior, result.status, result.flaw))
@@ -196,7 +197,7 @@ def scored(model: Model, rows: Any, outcome: Outcome, log_likelihood: Array) -> 
     return outcome.replace(result=result, energy=-(log_likelihood + log_prior) / total)
 
 
-def drive(model: Model, rows: Any, start: Start, key: Array | None, plan: Plan, to_beat: Any = None) -> Outcome:
+def drive(model: Model, rows: Prepared, start: Start, key: Array | None, plan: Plan, to_beat: Any = None) -> Outcome:
     """Run from the start to the end. A plain call pauses now and then, which changes nothing else."""
     xp, dtype = array_module(rows, start), rows.total.dtype
     # One type for each number, so that all runs share one compiled loop.
@@ -225,14 +226,14 @@ _unbegun = compiled()(begin)
 
 @compiled()
 def _proceed(
-    model: Any, rows: Any, start: Start, key: Any, plan: Plan, to_beat: Any, paused: Run | None, steps: Any
+    model: Any, rows: Prepared, start: Start, key: Any, plan: Plan, to_beat: Any, paused: Run | None, steps: Any
 ) -> tuple[Any, Outcome]:
     """The compiled loop. It goes on with the `paused` run if that is `RUNNING`, and takes at most `steps` steps."""
     resumes = False if paused is None else paused.status == RUNNING
     if start.number is not None and key is not None:
         key = jax.random.fold_in(key, start.number)
 
-    def run_from(params: Tree, rows: Any, plan: Plan, to_beat: Any, steps: Any) -> Run:
+    def run_from(params: Tree, rows: Prepared, plan: Plan, to_beat: Any, steps: Any) -> Run:
         run = begin(model, rows, params if start.number is None else model.loosen(params), key, plan)
         run = run if paused is None else tree_where(resumes, paused, run)
         until = None if steps is None else run.steps + steps

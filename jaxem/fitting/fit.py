@@ -345,7 +345,7 @@ def require_enough(model: Any, problem: Problem) -> None:
     if not model.num_components or problem.rows.axis_name is not None:
         return
     n, family = problem.size, model.family
-    # A few very long rows would take minutes to collapse.
+    # Refuse data that look transposed now: with so many columns the fit would take minutes, and then collapse.
     regular = family.prior is not None or family.fixed or getattr(family, "min_variance", None) is not None
     if n < problem.k or (problem.survey.min_rows > 50 * n and not regular):
         raise ValueError(

@@ -21,9 +21,11 @@ def marked(model: Model, result: Result) -> Result:
     for spread in spreads(model, result.params):
         k, spacing = len(spread.centre), spread.spacing
         active, coarse = model.active[:k, None], spread.is_coarse
-        # Beside components that the floats resolve, one that rests on their spacing holds a code such as -999.
+        # If other components are wide enough for the floats, one that is a single value holds a code such as -999. That
+        # is a true tie, and not rounding.
         tied = spread.is_tied & xp.any(active & ~coarse, 0, keepdims=True)
-        # A column whose residual is lost in every component is widened, as a copy would be.
+        # The M-step widens a column whose residual variance is lost to rounding in every component, so such a column
+        # shows up as about 1,024 spacings wide.
         lost = result.collapsed[:k, None] & (spread.conditional <= 1100 * spacing) & (spacing > 1e-3 * spread.marginal)
         ruined |= xp.any(active & ~tied & (coarse | lost))
     return result.replace(

@@ -8,14 +8,14 @@ from jax import Array
 
 from jaxem.numerics.pytree import Node, epsilon, subtract
 from jaxem.protocols.algorithm import State
-from jaxem.protocols.model import Model
+from jaxem.protocols.model import Model, Prepared
 
 Rule = str | Callable[[State, State], Array]
 RULES = ("gain", "energy", "params", "weights")
 _SMALL_MODEL = 400  # parameters
 
 
-def default_tolerance(rows: Any, num_params: Any = 0) -> Array:
+def default_tolerance(rows: Prepared, num_params: Any = 0) -> Array:
     """A few thousandths of a nat in all, so that about 0.01 is left when the estimate is too hopeful.
 
     The maximum of p parameters varies by √(p / 2) nats from one sample to the next, so a large model stops sooner.
@@ -25,7 +25,7 @@ def default_tolerance(rows: Any, num_params: Any = 0) -> Array:
     return jnp.maximum(nats / rows.effective_size, epsilon(rows.total) ** 1.5)
 
 
-def measure(rule: Rule, model: Model, rows: Any, old: State, new: State) -> Array:
+def measure(rule: Rule, model: Model, rows: Prepared, old: State, new: State) -> Array:
     """The quantity that the rule holds against `tol`."""
     if callable(rule):
         value = jnp.asarray(rule(old, new))
@@ -74,5 +74,6 @@ class Progress(Node):
     def is_done(self, rule: Rule, steps: Array) -> Array:
         if rule != "gain":
             return self.streak >= 1
-        # One estimate can be lucky. A run that is idle has reached the resolution of its floats.
+        # One low estimate can be chance, so two are needed. A run that stays idle has reached the precision of its
+        # floats.
         return (self.streak >= 2) | (self.idle >= 8 + steps // 8)

@@ -352,6 +352,6 @@ def num_active_params(family: Family, components: Tree, active: Array | None) ->
 
     if k == 1:
         return count(jnp.zeros(1, int))
-    # Two and three, because a leaf of length 1 is taken for one that the components share.
+    # What one copy adds is the count for three less that for two: with one, every leaf would look shared.
     copy = count(jnp.zeros(3, int)) - count(jnp.zeros(2, int))
     return count(jnp.where(active, jnp.arange(k), 0)) - jnp.sum(~active) * copy

@@ -12,7 +12,8 @@ from jax import Array
 from jaxem.numerics.checks import Faults
 from jaxem.numerics.pytree import Node, Stats, Tree, cast, float_type
 from jaxem.numerics.user_code import as_value_tree
-from jaxem.protocols.family import Estimate, Family, Kernel, Values
+from jaxem.protocols.composite import Composite, total
+from jaxem.protocols.family import Estimate, Family, Kernel
 
 
 class Views(Node):
@@ -45,13 +46,13 @@ class UnlikeKernel(Kernel):
 
     def statistics(self, sums: list[Tree]) -> Stats:
         parts = [kernel.statistics(part) for kernel, part in zip(self.kernels, sums, strict=True)]
-        return {"count": jnp.concatenate([part["count"] for part in parts]), "parts": parts}
+        return {"count": jnp.concatenate([part["count"] for part in parts]), "members": parts}
 
     def rounding_error(self) -> Array:
         return _join([kernel.rounding_error() for kernel in self.kernels])
 
 
-class Unlike(Family):
+class Unlike(Composite):
     """One component of each family. The parameters are a list, each entry without the k axis.
 
     A row needs to be in the support of just one family; the others give it density 0.
@@ -65,42 +66,33 @@ class Unlike(Family):
         if not self.families or not all(isinstance(family, Family) for family in self.families):
             raise ValueError(f"The list must hold families, such as jaxem.Gaussian(), not {self.families!r}.")
 
-    @property
-    def exact(self) -> bool:  # type: ignore[override]
-        return all(family.exact for family in self.families)
+    def member_params(self, params: Tree) -> Tree:
+        return _with_axis(params)
 
-    @property
-    def most_repeats(self) -> int:  # type: ignore[override]
-        return max(family.most_repeats for family in self.families)
+    def own_params(self, params: Tree) -> Tree:
+        return _without_axis(params)
 
-    def _each(self, method: str, params: list[Tree], *others: list[Any]) -> list[Any]:
-        """A method of each family, on its own parameters and its own entry of the other lists."""
-        entries = zip(self.families, _with_axis(params), *others, strict=True)
-        return [getattr(family, method)(*arguments) for family, *arguments in entries]
+    def member_rows(self, x: Views) -> list[Tree]:
+        return x.parts
+
+    def _each(self, function: Callable[..., Any], params: list[Tree], *others: list[Any]) -> list[Any]:
+        return self.each(function, _with_axis(params), *others)
 
     # The step.
 
     def kernel(self, params: list[Tree]) -> Kernel:
-        return UnlikeKernel(self._each("kernel", params))
+        return UnlikeKernel(self._each(lambda family, own: family.kernel(own), params))
 
     def maximize(self, about: list[Tree], stats: Stats) -> Estimate:
-        parts = self._each("maximize", about, stats["parts"])
+        parts = self._each(lambda family, *own: family.maximize(*own), about, stats["members"])
         rough = functools.reduce(operator.or_, (part.rough for part in parts))
         return Estimate(_without_axis([part.params for part in parts]), _join([part.floored for part in parts]), rough)
 
     def log_prior(self, params: list[Tree]) -> Array:
-        return _join(self._each("log_prior", params))
+        return _join(self._each(lambda family, own: family.log_prior(own), params))
 
     def width(self, x: Views, k: int) -> int:
         return sum(family.width(part, 1) for family, part in zip(self.families, x.parts, strict=True))
-
-    def map_parts(self, function: Callable[[Family, Tree, Stats], Any], params: list[Tree], stats: Stats) -> Tree:
-        entries = zip(self.families, _with_axis(params), stats["parts"], strict=True)
-        return [family.map_parts(function, part, sums) for family, part, sums in entries]
-
-    def centred(self, x: Views, weighting: Views) -> "Unlike":
-        entries = zip(self.families, x.parts, weighting.parts, strict=True)
-        return self.replace(families=[family.centred(*rows) for family, *rows in entries])
 
     # Observations.
 
@@ -123,8 +115,8 @@ class Unlike(Family):
         return Family.faults(strictest, x.raw) | {"is outside the support of every family": ~x.inside.any(1)}
 
     def sample(self, params: list[Tree], z: Array, key: Array, given: Tree) -> Tree:
-        k = len(params)
-        draws = self._each("sample", params, [jnp.zeros_like(z)] * k, list(jax.random.split(key, k)), [given] * k)
+        keys = list(jax.random.split(key, len(params)))
+        draws = self._each(lambda family, own, key: family.sample(own, jnp.zeros_like(z), key, given), params, keys)
         return jax.tree.map(lambda *leaves: jnp.stack(cast(leaves, float_type(params)))[z, jnp.arange(len(z))], *draws)
 
     def given(self, x: Views) -> Tree:
@@ -134,28 +126,18 @@ class Unlike(Family):
         def average(*means: Array) -> Array:
             return jnp.einsum("kn...,nk->n...", jnp.stack(means), q)
 
-        means = self._each("impute", params, x.parts, [jnp.ones_like(q[:, :1])] * len(params))
+        means = self._each(lambda family, *own: family.impute(*own, jnp.ones_like(q[:, :1])), params, x.parts)
         filled = jax.tree.map(average, *means)
         return x.replace(raw=jax.tree.map(lambda raw, mean: jnp.where(jnp.isnan(raw), mean, raw), x.raw, filled))
 
     def marginal(self, params: list[Tree], columns: tuple[Any, ...]) -> tuple[Family, Tree]:
-        return self._of(self._each("marginal", params, [columns] * len(params)))
+        return self._of(self._each(lambda family, own: family.marginal(own, columns), params))
 
     def condition(self, params: list[Tree], x: Tree, columns: tuple[Any, ...]) -> tuple[Family, Tree]:
-        return self._of(self._each("condition", params, [x] * len(params), [columns] * len(params)))
+        return self._of(self._each(lambda family, own: family.condition(own, x, columns), params))
 
     def _of(self, parts: list[tuple[Family, Tree]]) -> tuple[Family, Tree]:
         return self.replace(families=[family for family, _ in parts]), _without_axis([params for _, params in parts])
-
-    # The resolution of the data.
-
-    def measured(self, x: Views) -> list[Tree]:
-        return [family.measured(part) for family, part in zip(self.families, x.parts, strict=True)]
-
-    def with_floor(self, stats: Stats, floor: list[Tree] | None) -> Stats:
-        if floor is None:
-            return stats
-        return stats | {"parts": [f.with_floor(*p) for f, *p in zip(self.families, stats["parts"], floor, strict=True)]}
 
     # Starts.
 
@@ -163,14 +145,8 @@ class Unlike(Family):
         entries = zip(self.families, x.parts, jax.random.split(key, k), strict=True)
         return _without_axis([family.blank(part, weights, 1, own) for family, part, own in entries])
 
-    def loosen(self, params: list[Tree]) -> list[Tree]:
-        return _without_axis(self._each("loosen", params))
-
     def points(self, x: Views) -> Array:
         return Family.points(self, x.raw)
-
-    def seed_rows(self, x: Views) -> int | None:
-        return max(f.seed_rows(part) or 0 for f, part in zip(self.families, x.parts, strict=True)) or None
 
     def min_rows(self, x: Views) -> int:
         return min(family.min_rows(part) for family, part in zip(self.families, x.parts, strict=True))
@@ -183,29 +159,15 @@ class Unlike(Family):
         entries = zip(self.families, values, strict=True)
         return _without_axis([family.params(_with_axis(as_value_tree(part)), 1) for family, part in entries])
 
-    def values(self, params: list[Tree]) -> list[Values]:  # type: ignore[override]
-        return _without_axis(self._each("values", params))
-
-    def stored_values(self, params: list[Tree]) -> list[Values]:  # type: ignore[override]
-        return _without_axis(self._each("stored_values", params))
-
-    def num_params(self, params: list[Tree]) -> Array:
-        return jnp.asarray(sum(self._each("num_params", params)))
-
     def constrain(self, params: list[Tree], k: int) -> list[Tree]:
-        return _without_axis(self._each("constrain", params, [1] * k))
+        return _without_axis(self._each(lambda family, own: family.constrain(own, 1), params))
 
     def take(self, params: list[Tree], index: Array) -> list[Tree]:
         raise ValueError("Unlike components cannot be reordered: each has its own family.")
 
-    def standardize(self, about: list[Tree], change: list[Tree]) -> list[Tree]:
-        return _without_axis(self._each("standardize", about, _with_axis(change)))
-
-    def unstandardize(self, about: list[Tree], step: list[Tree]) -> list[Tree]:
-        return _without_axis(self._each("unstandardize", about, _with_axis(step)))
-
     def squared_length(self, about: list[Tree], change: list[Tree], shares: Array) -> Array:
-        return jnp.asarray(sum(self._each("squared_length", about, _with_axis(change), list(shares[:, None]))))
+        own = about, _with_axis(change), list(shares[:, None])
+        return total(self._each(lambda family, *own: family.squared_length(*own), *own))
 
 
 def _with_axis(tree: Tree) -> Tree:

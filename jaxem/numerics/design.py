@@ -49,7 +49,8 @@ class LinearParams(Params):
 
 def predictor(params: LinearParams, x: Array) -> Array:
     """(k, t) intercept + coefficients · x, for a (p, t) tile."""
-    # Of each column's range, the value nearest 0: an offset goes, and no cell grows, whatever outliers there are.
+    # Centre each column on the point of its range that is nearest to 0. That removes an offset, and unlike the mean it
+    # makes no cell larger.
     centre = lax.stop_gradient(jnp.nan_to_num(jnp.clip(0, x.min(1), x.max(1))))
     level = level_at(params.intercept, params.coefficients, centre[None])
     return level[:, None] + _product(params.coefficients, x - centre[:, None])

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxem.numerics.pytree import Node, epsilon, tree_where
 
-_MOST_STRETCH = 8  # of a step that is sure to gain as it is
+_MOST_STRETCH = 8  # the largest factor by which an exact M-step is lengthened
 
 _MOST_TRIES = 16
 _MOST_STEPS = 6

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxem.numerics.control import in_own_settings
 from jaxem.numerics.pytree import Node, Tree, cast, subtract
-from jaxem.protocols.model import Model, Update
+from jaxem.protocols.model import Model, Prepared, Update
 
 
 class State(Node):
@@ -41,7 +41,7 @@ class State(Node):
     stalled: Any = False
 
     @classmethod
-    def before(cls, model: Model, params: Tree, rows: Any, memory: Tree = None) -> "State":
+    def before(cls, model: Model, params: Tree, rows: Prepared, memory: Tree = None) -> "State":
         """The state before the first step."""
         dtype, k = rows.total.dtype, model.num_components
         params = model.constrain(cast(params, dtype))
@@ -102,15 +102,15 @@ class Algorithm(Node, abc.ABC):
         """For an algorithm that takes its epochs in minibatches through the methods of `Online`, their size."""
         return None
 
-    def init(self, model: Model, params: Tree, rows: Any, *, key: Array | None = None) -> State:
+    def init(self, model: Model, params: Tree, rows: Prepared, *, key: Array | None = None) -> State:
         """The state before the first step."""
         return State.before(model, params, rows)
 
     @abc.abstractmethod
-    def step(self, model: Model, state: State, rows: Any) -> State:
+    def step(self, model: Model, state: State, rows: Prepared) -> State:
         """One step."""
 
-    def fixed_point(self, model: Model, params: Tree, rows: Any) -> Tree:
+    def fixed_point(self, model: Model, params: Tree, rows: Prepared) -> Tree:
         """The map that leaves a converged run's parameters where they are. Implicit derivatives differentiate it.
 
         A `tight` algorithm ends at the maxima of plain EM. For any other, the default is its own first step.
@@ -119,13 +119,13 @@ class Algorithm(Node, abc.ABC):
             return model.update(params, rows).params
         return self._first_step(model, params, rows).params
 
-    def objective(self, model: Model, params: Tree, rows: Any) -> Array:
+    def objective(self, model: Model, params: Tree, rows: Prepared) -> Array:
         """What is greatest at that fixed point, per unit weight. It takes the place of an M-step that is a search."""
         if self.tight:
             return (model.log_likelihood(params, rows) + model.log_prior(params)) / rows.total
         return -self._first_step(model, params, rows).energy
 
-    def _first_step(self, model: Model, params: Tree, rows: Any) -> State:
+    def _first_step(self, model: Model, params: Tree, rows: Prepared) -> State:
         return self.step(model, self.init(model, params, rows, key=jax.random.key(0) if self.draws else None), rows)
 
 
@@ -137,7 +137,9 @@ def resolve(fall: Array, squared_length: Array, noise: Array) -> Array:
     return jnp.where(jnp.abs(fall) > 16 * noise, jnp.abs(fall), jnp.minimum(squared_length, 16 * noise))
 
 
-def after_em_steps(model: Model, state: State, update: Update, rows: Any, steps: Any = 1, passes: Any = 1) -> State:
+def after_em_steps(
+    model: Model, state: State, update: Update, rows: Prepared, steps: Any = 1, passes: Any = 1
+) -> State:
     """The state after a step that ended in `update` and went about as far as `steps` plain ones.
 
     `rows` may be None for a model whose M-step is exact.

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,29 @@ from jaxem.numerics.checks import Faults
 from jaxem.numerics.control import across
 from jaxem.numerics.pytree import Node, Tree, epsilon
 from jaxem.numerics.user_code import cast_floats
+
+
+class Prepared(Protocol):
+    """What the driver reads of any prepared data: `Rows`, a stream, or the data of a model without rows."""
+
+    @property
+    def valid(self) -> Any:
+        """Whether the values are fit to use."""
+
+    @property
+    def total(self) -> Array:
+        """The total weight."""
+
+    @property
+    def effective_size(self) -> Array:
+        """How many observations the data stand for."""
+
+    @property
+    def dtype(self) -> Any: ...
+
+    @property
+    def axis_name(self) -> Any:
+        """The mapped axis over which the data are sharded, or None."""
 
 
 class Statistics(Node):
@@ -253,8 +276,7 @@ class Model(Node):
     ) -> Any:
         """`Rows` in tiles of about `most` rows, or of the size that suits the device.
 
-        A model without rows returns any pytree that has their `valid`, `total`, `observations`, `dtype`
-        and `axis_name`.
+        A model without rows returns any pytree that is `Prepared`.
         """
         return self.tile(self.observe(data, dtype), dtype, axis_name, most, use)
 

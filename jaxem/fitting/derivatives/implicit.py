@@ -21,7 +21,7 @@ from jaxem.numerics.krylov import expose, linear_solve
 from jaxem.numerics.pytree import Node, Tree, static
 from jaxem.protocols.algorithm import Algorithm
 from jaxem.protocols.family import Family
-from jaxem.protocols.model import Model
+from jaxem.protocols.model import Model, Prepared
 
 
 class _Problem(Node):
@@ -44,7 +44,7 @@ class _Problem(Node):
 
 
 def with_implicit_derivative(
-    model: Model, rows: Any, start: Tree, algorithm: Algorithm, result: Result, closures: bool
+    model: Model, rows: Prepared, start: Tree, algorithm: Algorithm, result: Result, closures: bool
 ) -> Result:
     """The same result, with derivatives. Nothing is traced for them until they are taken.
 
@@ -60,7 +60,7 @@ def with_implicit_derivative(
     return result.replace(params=params, log_likelihood=log_likelihood)
 
 
-def _step(algorithm: Algorithm, model: Model, rows: Any, params: Tree) -> Tree:
+def _step(algorithm: Algorithm, model: Model, rows: Prepared, params: Tree) -> Tree:
     return algorithm.fixed_point(model, model.constrain(params), rows)
 
 
@@ -68,11 +68,11 @@ def _constrain(model: Model, params: Tree) -> Tree:
     return model.constrain(params)
 
 
-def _objective(algorithm: Algorithm, model: Model, rows: Any, params: Tree) -> Array:
+def _objective(algorithm: Algorithm, model: Model, rows: Prepared, params: Tree) -> Array:
     return algorithm.objective(model, model.constrain(params), rows)
 
 
-def _log_likelihood(model: Model, rows: Any, params: Tree) -> Array:
+def _log_likelihood(model: Model, rows: Prepared, params: Tree) -> Array:
     return model.log_likelihood(params, rows)
 
 

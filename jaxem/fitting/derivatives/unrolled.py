@@ -1,7 +1,5 @@
 """Derivatives of the steps that a run took."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,16 +10,16 @@ from jaxem.fitting.search.explore import fresh_move
 from jaxem.fitting.search.problem import Problem
 from jaxem.numerics.control import when
 from jaxem.numerics.pytree import Tree
-from jaxem.protocols.model import Model
+from jaxem.protocols.model import Model, Prepared
 
 
-def unroll(model: Model, rows: Any, start: Tree, key: Array | None, plan: Plan, length: int) -> Result:
+def unroll(model: Model, rows: Prepared, start: Tree, key: Array | None, plan: Plan, length: int) -> Result:
     """A run of at most `length` steps that reverse mode can follow."""
     result = finish(model, rows, conclude(model, rows, _steps(model, rows, start, key, plan, length))).result
     return result.replace(runs=Runs.of_one(result))
 
 
-def _steps(model: Model, rows: Any, start: Tree, key: Array | None, plan: Plan, length: int) -> Run:
+def _steps(model: Model, rows: Prepared, start: Tree, key: Array | None, plan: Plan, length: int) -> Run:
     """Reverse mode stores each step's state, but no pass."""
 
     def step(run: Run) -> Run:

@@ -66,7 +66,8 @@ def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
         best = swap(problem, sample, rows, best, race, wanted)
     if effort.race:
         last = problem.run(sample, rows, problem.resumed(sample, rows, best.params, effort.most), plan)
-        if effort.sample is None:  # on the floor of arithmetic, further steps can follow rounding errors uphill
+        # In a collapsed fit, further steps can follow rounding errors and lower the likelihood. Keep the better one.
+        if effort.sample is None:
             fell = best.beats(last, 1 / survey.effective_size) & (best.score < last.score)
             last = choose(fell & fetch(best.outcome.result.collapsed).any(), best, last)
         best = last
@@ -98,7 +99,8 @@ def _explore(problem: Problem, plan: Plan, method: str | None, effort: Effort) -
         if old is not None:
             optimism = old.review.optimism
             margin += (0.5 / count + optimism.max() / 8) if sampled else 0
-            # The new run's own optimism is not known yet. It is least if a rare cluster replaces a common one.
+            # The new run's optimism is not known before it ends, so allow for the most that it could improve on the old
+            # one's.
             bar = old.outcome.energy - margin + optimism.max() / 2
             comparable = (old.flaw == Flaw.SOUND.value) & plan.algorithm.monotone & plan.algorithm.tight
             to_beat = xp.where(comparable, bar, np.inf)

@@ -160,7 +160,8 @@ class Problem:
         result = outcome.result.replace(flaw=xp.maximum(outcome.result.flaw, seen.flaws.max()))
         score = outcome.energy + (seen.optimism.sum() if on_sample else 0)
         if on_sample and self.sample_size is not None and not model.rowwise:
-            # A few heavy windows can flatter a needless state far more than that, and no swap would undo it.
+            # In a sample of windows a few have large weights, and a needless state can fit just those. Sequences get no
+            # swaps to remove it later, so they are scored on all the data.
             score = finish(model, self.rows, outcome).energy
         return Candidate(outcome.replace(result=result), seen, score)
 

@@ -15,7 +15,7 @@ PARALLEL_WORK = 2**27  # from here on a second core saves the last run more time
 MOST_RUNS, USUAL_RUNS, FEWEST_RUNS = 30, 10, 3
 MOST_REPAIRS = 70  # and one for each component
 MANY_COMPONENTS = 11  # from here on every start has faults, so repairs and swaps pay better than more starts
-FEW_REPAIRS, FEW_REPAIRS_OF_SAMPLE = 12, 3  # that may fail on end among so many
+FEW_REPAIRS, FEW_REPAIRS_OF_SAMPLE = 12, 3  # failed repairs in a row that end the search, with many components
 CONFIRMING_HITS = 3  # starts that must agree for the search to halve its effort
 FEW_OBSERVATIONS = 500
 RACE_STEPS = 12  # for a run that will be finished later if it wins
@@ -36,10 +36,11 @@ WIDE_CELLS = 3  # cells of data for each parameter, under which the floor rises
 WIDE_FLOOR = 0.1  # the floor for no data at all, as a share of each column's variance
 
 # Soundness.
-THIN = 1e-4  # of the widest standard deviation in a column: a floor under this is no resolution to speak of
+# A floor below this share of the widest standard deviation in its column is too small to excuse a collapse.
+THIN = 1e-4
 NARROW = 20  # a component is narrow if its density is this many times the usual
 NARROW_ROWS = 24  # more rows than this do not lie close together by chance; a narrow component with fewer needs proof
-NARROW_EVIDENCE = 1.5  # its proof, in nats for each parameter and for each log of the number of observations
+NARROW_EVIDENCE = 1.5  # the gain that it must bring, in nats for each parameter and each log n
 
 # Swaps.
 FEWEST_SWAP_ROWS = 2000
@@ -51,8 +52,8 @@ FIRST_SHRINKAGE, LAST_SHRINKAGE = (
 )  # rows of the parent that each half keeps, as a multiple of the rows that it needs
 CHANCE_GAIN = 1.5  # nats for each parameter that a needless component can gain by fitting noise
 MISSED_BY_REPAIRS = 20  # a cluster that they miss may be worth this many chance gains
-PLAIN_PARAMS = 30  # in a component, up to which its confused rows show what a merge would cost
-SWAP_PATIENCE = 4  # rounds of trials that may fail on end while a component is needless
+PLAIN_PARAMS = 30  # parameters in a component, up to which its overlap predicts the cost of a merge
+SWAP_PATIENCE = 4  # failed rounds in a row that end the swaps, while a component is needless
 MOST_SWAP_ROUNDS = 10  # and one for every four components
 
 

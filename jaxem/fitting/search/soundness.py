@@ -70,17 +70,20 @@ def review(model: ComponentModel, sample: Rows, params: Tree, floored: Array, su
     unusual, found = floored > common_floors(floored, active & ~empty), spreads(model, params)
     beyond, background = unusual & (floored > survey.supported), (0, len(floored) - model.k)
     for spread in found:
-        # One column's resolution does not excuse a collapse in another, which has none.
+        # A component may rest on the floor of a rounded column. It is still a spike if it is also far narrower than the
+        # others in a continuous column.
         widest = jnp.where((active & ~empty)[: model.k, None], spread.marginal, 0).max(0, keepdims=True)
         beyond |= unusual & jnp.pad(jnp.any(spread.conditional < settings.THIN * widest, 1), background)
     for spread in found:
-        # What an offset has rounded away is no fault of the fit. If it wins, it says the floats are too coarse.
+        # If a large offset has rounded a column's spread away, the fit is not at fault. It is not marked as a spike, so
+        # that `precision` can report the rounding.
         offset = spread.is_coarse & ~spread.is_tied & (spread.spacing > 32 * epsilon(shares) * spread.marginal)
         beyond &= ~jnp.pad(offset.any(1), background)
     spike = beyond | ((floored >= survey.columns) & (survey.columns > 0) & (k > 1))
     handful = size < jnp.minimum(least, n / (2 * k)) - 0.5
 
-    # A few rows that happen to lie close together make a narrow component, which gains little for all that.
+    # A few rows that lie close together by chance make a narrow component. Unlike a real cluster, it adds little to the
+    # log-likelihood.
     log_density = typical - jnp.log(jnp.maximum(share, 1e-30))
     purity = jnp.clip(jnp.diagonal(overlap) * within, 1e-3, 1 - 1e-6)
     evidence = size * (-jnp.log1p(-purity) / purity - 1)

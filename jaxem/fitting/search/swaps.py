@@ -74,11 +74,12 @@ def swap(problem: Problem, sample: Sample, rows: Rows, best: Candidate, plan: Pl
     if problem.size < settings.FEWEST_SWAP_ROWS:
         return best
     chance = settings.CHANCE_GAIN * survey.component_params
-    # What a missed cluster may be worth: more than this would have shown in the sample, or to the repairs.
+    # An upper bound on the gain from a missed cluster: a larger one would have been found on the sample.
     hidden = chance * problem.size / (problem.sample_size or problem.size)
     on_sample = problem.sample_size is not None and rows is sample.rows
     chance = hidden if on_sample else chance  # a fit gains from the sample's noise as it would from a cluster
-    # Among many columns a needless component fits its own rows so well that few of them look confused.
+    # With many columns a needless component overfits its rows, so `merge_costs` overstates what merging it would lose.
+    # The threshold grows to make up for that.
     suspect = hidden * xp.maximum(survey.component_params / settings.PLAIN_PARAMS, 1)
     if rows is sample.rows:
         hidden = hidden * settings.MISSED_BY_REPAIRS
@@ -189,7 +190,7 @@ def measure(model: RowwiseModel, rows: Rows, params: Tree, trials: Trials, round
 
         stats = bank.statistics(last.params, rows.replace(base=0 * rows.base), assign=assign)
         update = bank.maximize(last.params, stats.replace(log_likelihood=0 * rows.base, rounding_error=0 * rows.base))
-        # A trial must pay for any weight that it takes from the others.
+        # Charge each trial for the weight that it takes from the other components, since their weights are held.
         taken = shares[k:].reshape(2, c).sum(0) - shares[trials.parent] - merging[:, 0] * shares[trials.partner]
         gain = (stats.log_likelihood / rows.total - taken) * rows.effective_size
         sizes = stats.components["count"][k:].reshape(2, c) * (rows.effective_size / rows.total)
