@@ -32,12 +32,14 @@ from jaxem.families.columnwise.log_normal import LogNormal
 from jaxem.families.columnwise.negative_binomial import NegativeBinomial
 from jaxem.families.columnwise.poisson import Poisson
 from jaxem.families.columnwise.uniform import Uniform
+from jaxem.families.columnwise.zero_inflated import ZeroInflated
 from jaxem.families.custom import CustomFamily
 from jaxem.families.elliptical.factor_analyzer import FactorAnalyzer
 from jaxem.families.elliptical.noisy_gaussian import NoisyGaussian
 from jaxem.families.elliptical.student_t import StudentT
 from jaxem.families.gaussian.family import Gaussian
 from jaxem.families.product import Product
+from jaxem.families.regression.autoregression import Autoregression
 from jaxem.families.regression.glm import LogisticRegression, PoissonRegression
 from jaxem.families.regression.linear import LinearRegression
 from jaxem.families.simplex.categorical import Categorical
@@ -51,12 +53,15 @@ from jaxem.models.custom import CustomModel
 from jaxem.models.gates import CustomGate, GroupGate, LinearGate
 from jaxem.models.hmm import HMM
 from jaxem.models.mixture import Mixture
+from jaxem.models.state_space import StateSpace
 from jaxem.numerics.pytree import Params
 from jaxem.protocols.algorithm import Algorithm, State
+from jaxem.protocols.distribution import Distribution, Marginals
 from jaxem.protocols.family import Estimate, Family, Kernel
 from jaxem.protocols.gate import Gate
 from jaxem.protocols.model import Model, Statistics, Update
 from jaxem.steps import (
+    distribution,
     e_step,
     filtered,
     forecast,
@@ -64,6 +69,7 @@ from jaxem.steps import (
     free_energy_terms,
     kl_gap,
     latent_mean,
+    log_posterior,
     log_prob,
     m_step,
     maximize,
@@ -75,6 +81,7 @@ from jaxem.steps import (
     values,
 )
 from jaxem.storage import load, save
+from jaxem.variational.model import Variational
 
 
 def __getattr__(name: str) -> Any:
@@ -88,6 +95,7 @@ __all__ = [
     "HMM",
     "Algorithm",
     "Annealed",
+    "Autoregression",
     "Bernoulli",
     "Beta",
     "Binomial",
@@ -96,6 +104,7 @@ __all__ = [
     "CustomGate",
     "CustomModel",
     "Data",
+    "Distribution",
     "Estimate",
     "Exponential",
     "FactorAnalyzer",
@@ -114,6 +123,7 @@ __all__ = [
     "LinearRegression",
     "LogNormal",
     "LogisticRegression",
+    "Marginals",
     "Mixture",
     "Model",
     "Multinomial",
@@ -129,18 +139,22 @@ __all__ = [
     "Sparse",
     "Squarem",
     "State",
+    "StateSpace",
     "Statistics",
     "Status",
     "Stochastic",
     "StudentT",
     "Uniform",
     "Update",
+    "Variational",
     "VonMisesFisher",
+    "ZeroInflated",
     "aic",
     "align",
     "bic",
     "bootstrap",
     "condition",
+    "distribution",
     "e_step",
     "encode",
     "family_for",
@@ -157,6 +171,7 @@ __all__ = [
     "latent_mean",
     "likelihood_ratio_test",
     "load",
+    "log_posterior",
     "log_prob",
     "m_step",
     "marginal",

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.data.arrays import as_arrays
+from jaxem.data.padding import Slack
 from jaxem.data.rows import Rows
 from jaxem.data.tiling import Use, few_maxima
 from jaxem.entry import as_key, call, is_false, require_model
@@ -16,6 +17,7 @@ from jaxem.numerics.checks import any_in_row, positive_integer
 from jaxem.numerics.control import across, compiled
 from jaxem.numerics.pytree import Tree, cast, same_shapes
 from jaxem.protocols.components import ComponentModel, Terms
+from jaxem.protocols.distribution import Distribution
 from jaxem.protocols.family import Values
 from jaxem.protocols.model import Model, Statistics
 
@@ -30,6 +32,12 @@ def e_step(model: Model, params: Tree, data: Any, *, key: Array | None = None) -
     if require_model(model, "e_step").draws:
         return call(_drawn_posterior, model, params, data, as_key(key, "This model's e_step"))
     return call(_posterior, model, params, data, local=True, use=Use.EACH, pads=True)
+
+
+def log_posterior(model: ComponentModel, params: Tree, data: Any) -> Array:
+    """log q, which stays finite and differentiable where q underflows: (n, k), or (n, t, k) for an HMM's states."""
+    model = require_components(model, "log_posterior")
+    return call(_log_posterior, model, params, data, local=True, use=Use.EACH, pads=True)
 
 
 def m_step(model: Model, params: Tree, data: Any, q: Tree) -> Tree:
@@ -88,7 +96,8 @@ def predict(model: ComponentModel, params: Tree, data: Any) -> Array:
 
 def latent_mean(model: Model, params: Tree, data: Any) -> Array:
     """The posterior mean of a continuous hidden variable: a denoised row, factor scores, or a smoothed state."""
-    return call(_latent_mean, require_rows(model, "latent_mean"), params, data, local=True, use=Use.EACH)
+    model = require_rows(model, "latent_mean")
+    return call(_latent_mean, model, params, data, local=True, use=Use.EACH, pads=True, widens=False)
 
 
 def filtered(model: Model, params: Tree, data: Any) -> Tree:
@@ -96,19 +105,29 @@ def filtered(model: Model, params: Tree, data: Any) -> Tree:
     return call(_filtered, require_rows(model, "filtered"), params, data, local=True, use=Use.EACH, pads=True)
 
 
-def forecast(model: Model, params: Tree, data: Any, steps: int, *, given: Any = None) -> Any:
+def forecast(model: Model, params: Tree, data: Any, steps: int, *, given: Any = None) -> Distribution:
     """A `Distribution` of each of the next `steps` observations of each sequence, with batch shape (n, steps).
 
     `given` holds what the model conditions on at those steps, such as covariates or inputs.
     """
-    forecasts = _forecast(positive_integer(steps, "steps"))
-    return call(forecasts, require_rows(model, "forecast"), params, data, as_arrays(given, "given"), use=Use.EACH)
+    forecasts, given = _forecast(positive_integer(steps, "steps")), as_arrays(given, "given")
+    model = require_rows(model, "forecast")
+    return call(forecasts, model, params, data, given, use=Use.EACH, pads=model.sequential, slack=Slack.STEPS)
 
 
-def sample(model: ComponentModel, params: Tree, n: int, *, key: Array, given: Any = None) -> tuple[Tree, Array]:
+def sample(model: Model, params: Tree, n: int, *, key: Array, given: Any = None) -> tuple[Tree, Array]:
     """n draws `(x, z)`. `given` holds what the model conditions on, such as covariates or trials."""
-    given = require_components(model, "sample").read_given(given)
+    given = require_model(model, "sample").read_given(given)
     return _sample(model, params, positive_integer(n, "n"), as_key(key, "sample"), given)
+
+
+def distribution(model: Model, params: Tree, *, given: Any = None) -> Distribution:
+    """The fit as a `Distribution` of one observation, with a density, draws, moments and quantiles.
+
+    `given` is as for `sample`, and its rows make a batch axis. So do the leading axes of parameters from `jax.vmap`.
+    """
+    require_model(model, "distribution")
+    return _distribution(model, params, as_arrays(given, "given"))
 
 
 @compiled()
@@ -152,7 +171,7 @@ def require_components(model: Any, user: str) -> ComponentModel:
 
 def check_params(model: Model, params: Tree) -> None:
     """Raise `ValueError` unless these are the parameters of one fit of the model, where no data can tell."""
-    if not isinstance(model, ComponentModel):  # its parameters may be any pytree
+    if not model.has_values:  # its parameters may be any pytree
         return
     wrong = (
         f"These are not the parameters of one fit of this model, but a {type(params).__name__} that does not suit it. "
@@ -215,6 +234,10 @@ def _posterior(model: Model, params: Tree, rows: Rows) -> Tree:
     return model.posterior(params, rows)
 
 
+def _log_posterior(model: ComponentModel, params: Tree, rows: Rows) -> Array:
+    return model.log_posterior(params, rows)
+
+
 def _drawn_posterior(model: Model, params: Tree, rows: Any, key: Array) -> Tree:
     return model.posterior(params, rows.replace(key=key))
 
@@ -273,6 +296,18 @@ def _statistics(model: Model, params: Tree, rows: Rows, about: Tree) -> Statisti
 
 
 @compiled("n")
-def _sample(model: ComponentModel, params: Tree, n: int, key: Array, given: Tree) -> tuple[Tree, Array]:
+def _sample(model: Model, params: Tree, n: int, key: Array, given: Tree) -> tuple[Tree, Array]:
     check_params(model, params)
     return model.sample(model.constrain(params), n, key, given)
+
+
+@compiled()
+def _distribution(model: Model, params: Tree, given: Tree) -> Distribution:
+    try:
+        check_params(model, params)
+    except ValueError:
+        sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(params)}
+        if len(sizes) != 1 or () in sizes:
+            raise
+        return jax.vmap(_distribution, (None, 0, None))(model, params, given)
+    return model.distribution(model.constrain(params), given)

@@ -12,6 +12,8 @@ from jax.sharding import AbstractMesh, AxisType
 import jaxem
 from jaxem import Data, Gaussian, Mixture
 
+pytestmark = pytest.mark.usefixtures("accelerator")
+
 ROWS = jax.NamedSharding(AbstractMesh((2,), ("rows",), (AxisType.Explicit,)), jax.P("rows"))
 
 
@@ -38,6 +40,7 @@ COLUMNS = {  # these share one program
         jaxem.Poisson(),
         jaxem.Exponential(),
         jaxem.Gamma(),
+        jaxem.ZeroInflated(jaxem.Poisson()),
         jaxem.LogNormal(),
         jaxem.Beta(),
         jaxem.NegativeBinomial(),

@@ -107,11 +107,17 @@ class Product(Composite):
         return {f"in {name!r} {cause}": mask for name, faults in by_name.items() for cause, mask in faults.items()}
 
     def sample(self, params: Named, z: Array, key: Array, given: Named | None) -> Named:
+        keys, given = self._keys(key), self._each_given(given)
+        return self.each(lambda family, own, *rest: family.sample(own, z, *rest), params, keys, given)
+
+    def marginals(self, params: Named, given: Named | None) -> Named:
+        return self.each(lambda family, *own: family.marginals(*own), params, self._each_given(given))
+
+    def _each_given(self, given: Named | None) -> Named:
         if not isinstance(given, Mapping | None):
             raise ValueError(f"given must be a dict by member for a Product, not a {type(given).__name__}.")
         check_names(given or {}, self.families, "given in Product", complete=False)
-        given = dict.fromkeys(self.families) | dict(given or {})
-        return self.each(lambda family, own, *rest: family.sample(own, z, *rest), params, self._keys(key), given)
+        return dict.fromkeys(self.families) | dict(given or {})
 
     def given(self, x: Named) -> Named | None:
         return {
@@ -211,6 +217,10 @@ class ProductKernel(Kernel):
 
     def rounding_error(self) -> Array | float:
         return total([kernel.rounding_error() for kernel in self.kernels.values()])
+
+    def latent_mean(self, x: Named, q: Array) -> Named | None:
+        means = {name: kernel.latent_mean(x[name], q) for name, kernel in self.kernels.items()}
+        return {name: mean for name, mean in means.items() if mean is not None} or None
 
 
 def _allows_missing(member: Family) -> bool:

@@ -159,14 +159,14 @@ def conclude(model: Model, rows: Prepared, run: Run) -> Outcome:
     """The outcome of a run that has ended, still without its log-likelihood."""
     state = run.state
     unknown: Any = np.array(np.nan, state.energy.dtype)
-    params, empty = last_sound(run), state.shares * rows.effective_size < 1e-3
+    params, empty = last_sound(run), model.num_components > 0 and state.shares * rows.effective_size < 1e-3
     result = Result(
         params=params,
         log_likelihood=unknown,
         status=run.status,
         num_steps=run.steps,
         num_passes=jnp.ceil(state.passes).astype(jnp.int32),
-        collapsed=(empty | (state.floored > 0)) & model.active,
+        collapsed=(empty | (state.floored > 0)) & model.used(params),
         history=run.history,
         recorded=run.recorded,
         runs=None,
@@ -193,7 +193,7 @@ def scored(model: Model, rows: Prepared, outcome: Outcome, log_likelihood: Array
     log_likelihood = xp.where(valid, log_likelihood, np.nan)
     broken = valid & model.has_likelihood & ~xp.isfinite(log_likelihood)
     status, flaw = xp.where(broken, np.int32(Status.NON_FINITE), status), xp.where(broken, np.int32(Flaw.FAILED), flaw)
-    result = result.replace(log_likelihood=log_likelihood, status=status, flaw=flaw)
+    result = result.replace(log_likelihood=model.reported(log_likelihood, log_prior), status=status, flaw=flaw)
     return outcome.replace(result=result, energy=-(log_likelihood + log_prior) / total)
 
 

@@ -18,7 +18,7 @@ from jaxem.data.arrays import Data, Reread, refuse_destroyed
 from jaxem.data.names import names_in, with_names
 from jaxem.data.padding import Padded, Slack, Widened
 from jaxem.data.shards import Layout, layout_of
-from jaxem.entry import as_key, enter, explain, is_false, over_rows, read
+from jaxem.entry import absorb, as_key, enter, explain, is_false, over_rows, read
 from jaxem.fitting import precision
 from jaxem.fitting.derivatives.implicit import with_implicit_derivative
 from jaxem.fitting.derivatives.unrolled import guided_start, unroll, unroll_start
@@ -37,8 +37,6 @@ from jaxem.numerics.control import array_module, compiled, fetch, is_concrete, r
 from jaxem.numerics.pytree import Tree
 from jaxem.protocols.algorithm import Algorithm
 from jaxem.protocols.model import Model
-
-_PLAIN_RESTARTS = 8  # where the search cannot serve: for a model without components, and for unrolled derivatives
 
 
 class _Options(NamedTuple):
@@ -113,6 +111,7 @@ def fit_quietly(
     **run_options: Any,
 ) -> Result:
     """`fit` without its warnings."""
+    model, data = absorb(model, data)
     reread = functools.partial(read, model, data, names := names_in(init))
     data = reread()
     if algorithm is None:  # the length of an extrapolation is not a smooth function of the data
@@ -294,7 +293,7 @@ def _differentiable(problem: Problem, start: Tree, plan: Plan, options: _Options
         return with_implicit_derivative(model, rows, start, plan.algorithm, result, closures)
     if start is not None:
         return precision.marked(model, unroll(model, rows, start, key, plan, unrolled))
-    found = None if restarts == 1 else best(restarts or _PLAIN_RESTARTS)[0]
+    found = None if restarts == 1 else best(restarts or model.num_starts)[0]
     return precision.marked(model, unroll_start(problem, plan, unrolled, method, found))
 
 
@@ -309,7 +308,7 @@ def solve(problem: Problem, start: Tree, plan: Plan, method: str | None, restart
     elif restarts is None and model.num_components:
         outcome = search(problem, plan, method)
     else:
-        outcome = restart(problem, plan, method, restarts or _PLAIN_RESTARTS)
+        outcome = restart(problem, plan, method, restarts or model.num_starts)
     if plan.progress:
         show_end(outcome.energy, problem.rows)
     return outcome.result

@@ -13,13 +13,15 @@ from jax.scipy.special import xlogy
 
 from jaxem.data.arrays import Data
 from jaxem.data.names import NamedParams
+from jaxem.data.padding import Padded, Slack
 from jaxem.data.rows import Rows
 from jaxem.data.sampling import draw
 from jaxem.data.shards import join, part
-from jaxem.data.tiling import Tile
-from jaxem.models import labels
+from jaxem.data.tiling import Tile, rows_last
+from jaxem.models import labels, series
 from jaxem.models.components import Components, centred, checked_components
-from jaxem.models.gates import ConstantGate, WeightParams, checked_fixed
+from jaxem.models.distributions import MixtureDistribution
+from jaxem.models.gates import ConstantGate, GroupParams, WeightParams, checked_fixed
 from jaxem.models.importance import combine, misfit
 from jaxem.models.unlike import Unlike
 from jaxem.numerics.checks import Faults, check_names
@@ -27,8 +29,9 @@ from jaxem.numerics.control import varying_like, when
 from jaxem.numerics.design import Weighting
 from jaxem.numerics.pytree import Tree, all_finite, cast, epsilon, float_type, static
 from jaxem.numerics.simplex import arg_max, softmax
-from jaxem.priors import Dirichlet
+from jaxem.priors import Dirichlet, DirichletProcess
 from jaxem.protocols.components import Terms
+from jaxem.protocols.distribution import Distribution
 from jaxem.protocols.family import Kernel, Values, is_guarded, unguarded
 from jaxem.protocols.gate import Gate
 from jaxem.protocols.model import Statistics, Update
@@ -48,7 +51,8 @@ class MixtureParams(NamedParams):
 
     @property
     def value_names(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("weights" if type(self.mixing) is WeightParams else "gate", "components")
+        constant = isinstance(self.mixing, WeightParams) and not isinstance(self.mixing, GroupParams)
+        return ("weights" if constant else "gate", "components")
 
     @property
     def weights(self) -> Array:
@@ -70,7 +74,7 @@ class Mixture(Components, RowwiseModel):
 
     Attributes:
         family: The family of all k components; or a list with one for each, and then k may be left out.
-        prior: A `Dirichlet` on the weights.
+        prior: A `Dirichlet` on the weights; or inside `Variational`, a `DirichletProcess`.
         fixed: `{"weights": w}` holds the weights that are not NaN. `{"components": values}` holds all components.
         gate: Makes the weights depend on `Data.gate`. Its values `gate` replace `weights`.
         background: `Uniform(low, high)`, a last component for outliers (Banfield and Raftery, 1993).
@@ -121,6 +125,21 @@ class Mixture(Components, RowwiseModel):
         return super().exact and (self.gate is None or self.gate.exact)
 
     # Data.
+
+    def absorb(self, data: Any) -> tuple[Self, Any]:
+        family, x = self.family.absorb(data.x if isinstance(data, Data) else data)
+        if family is self.family:
+            return self, data
+        return self.replace(family=family), data.replace(x=x) if isinstance(data, Data) else x
+
+    def read(self, data: Any) -> Data:
+        return super().read(series.with_ends_marked(data) if self.family.history else data)
+
+    def padded(self, data: Data, slack: Slack) -> Padded:
+        return series.padded(data) if self.family.history else super().padded(data, slack)
+
+    def read_given(self, given: Any) -> Tree:
+        return super().read_given(series.unknown_starts(given) if self.family.history else given)
 
     def observe(self, data: Data, dtype: Any) -> Data:
         if data.lengths is not None:
@@ -204,7 +223,7 @@ class Mixture(Components, RowwiseModel):
                 mixing = self.mixing_sums(params if about is None else about, tile, q)
                 return log_likelihood, mixing, anchor.sums(views[-1], q[: self.k])
 
-            log_likelihood, mixing, sums = rows.replace(parallel=rows.parallel and fast).sum(visit)
+            log_likelihood, mixing, sums = rows.for_kernel(fast).sum(visit)
             stats = anchor.statistics(sums)
             rounding_error = jnp.sum(stats["count"] * kernels[0].rounding_error())
             rounding_error += epsilon(rows.dtype) * (jnp.abs(log_likelihood) + rows.total)
@@ -241,7 +260,7 @@ class Mixture(Components, RowwiseModel):
                         jax.tree.unflatten(jax.tree.structure((params, kernel)), join(floats, others)), tile, fast
                     )
 
-                return rows.sum(lambda tile: visit(varying_like(floats, tile.weights), tile))
+                return rows.for_kernel(fast).sum(lambda tile: visit(varying_like(floats, tile.weights), tile))
 
             both = total(unguarded(kernels[0]))
             if any(map(is_guarded, jax.tree.leaves(kernels[0], is_leaf=is_guarded))):
@@ -249,6 +268,9 @@ class Mixture(Components, RowwiseModel):
             return both[0], pull_back(both[1])[0]
 
         return self.with_kernels([params], rows, fold, precise=True)
+
+    def second_order(self, params: Tree) -> Any:
+        return self.family.second_order(params.components) if self.gate is None else None
 
     def _term(self, at: Tree, assign: Assign = posterior_assignment) -> Callable[..., Array]:
         """From parameters with their kernel, a tile's part of Σ q log p(x, z), or of the log-likelihood."""
@@ -301,7 +323,7 @@ class Mixture(Components, RowwiseModel):
                 logits = joint(tile, kernels[0].view(x))
                 return function(logits if base is None else logits + base, tile)
 
-            return over(rows, visit)
+            return over(rows.for_kernel(fast), visit)
 
         return self.with_kernels([params], rows, run, precise)
 
@@ -310,6 +332,24 @@ class Mixture(Components, RowwiseModel):
 
     def posterior(self, params: Tree, rows: Rows) -> Array:
         return self.map_joint(params, rows, lambda logits: softmax(logits)[0])
+
+    def log_posterior(self, params: Tree, rows: Rows) -> Array:
+        return self.map_joint(params, rows, lambda logits: jax.nn.log_softmax(logits, 0))
+
+    def latent_mean(self, params: Tree, rows: Rows) -> Tree:
+        kernel = self.family.kernel(params.components)
+        joint = self.joint(params, kernel)
+
+        def visit(tile: Tile) -> Tree:
+            view = kernel.view(tile.x)
+            return kernel.latent_mean(view, softmax(joint(tile, view))[0][: self.k])
+
+        if (means := rows.map(visit)) is None:
+            raise ValueError(
+                f"{type(self.family).__name__} has no continuous hidden variable. In a mixture, latent_mean needs "
+                "NoisyGaussian or FactorAnalyzer. For the posterior of the components, use e_step."
+            )
+        return means
 
     def predict(self, params: Tree, rows: Rows) -> Array:
         return self.map_joint(params, rows, arg_max)
@@ -327,7 +367,7 @@ class Mixture(Components, RowwiseModel):
                     prior=jnp.zeros((), rows.dtype),
                 )
 
-            return rows.sum(visit)
+            return rows.for_kernel(fast).sum(visit)
 
         sums = self.with_kernels([params], rows, fold, precise=True)
         return jax.tree.map(lambda term: term / rows.total, sums.replace(prior=-self.log_prior(params)))
@@ -391,18 +431,38 @@ class Mixture(Components, RowwiseModel):
         if self.gate is None:
             z = jax.random.choice(which, m, (n,), p=jnp.exp(self.mixer.log_shares(params.mixing, m)))
         else:
-            given, inputs = (given.x, given.gate) if isinstance(given, Data) else (None, given)
-            if inputs is None or any(leaf.shape[:1] != (n,) for leaf in jax.tree.leaves(inputs)):
-                raise ValueError(
-                    f"To sample with a gate, pass its inputs for {n} rows as given=; "
-                    "or given=jaxem.Data(covariates, gate=inputs) if the family needs covariates too."
-                )
-            tile = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), self.gate.observe(inputs, float_type(params)))
-            z = jax.random.categorical(which, self.mixer.log_weights(params.mixing, tile), axis=0)
+            given, log_weights = self._gated(params, given, n)
+            z = jax.random.categorical(which, log_weights, axis=0)
         x = self.family.sample(params.components, jnp.minimum(z, self.k - 1), what, given)
         if self.background is not None:
             x = jnp.where((z == self.k)[:, None], self.background.draw(jax.random.fold_in(key, 2), x), x)
         return x, z
+
+    def distribution(self, params: MixtureParams, given: Tree) -> Distribution:
+        if self.gate is None:
+            log_weights = self.mixer.log_shares(params.mixing, self.num_components)
+            log_weights = log_weights[None] if any(leaf.ndim for leaf in jax.tree.leaves(given)) else log_weights
+        else:
+            given, by_row = self._gated(params, given)
+            log_weights = by_row.T
+        names = tuple(params.column_names.items())
+        law = MixtureDistribution(
+            self.family, params.components, log_weights, given, background=self.background, names=names
+        )
+        _ = law.event_shape  # raises at once if the family is not given what it needs
+        return law
+
+    def _gated(self, params: MixtureParams, given: Tree, n: int | None = None) -> tuple[Tree, Array]:
+        """What the family is given, and (m, n) log weights for the gate's inputs."""
+        given, inputs = (given.x, given.gate) if isinstance(given, Data) else (None, given)
+        sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(inputs)}
+        if len(sizes) != 1 or () in sizes or (n is not None and sizes != {(n,)}):
+            raise ValueError(
+                f"With a gate, pass its inputs for {n or 'some'} rows as given=; "
+                "or given=jaxem.Data(covariates, gate=inputs) if the family needs covariates too."
+            )
+        tile = jax.tree.map(rows_last, self.mixer.observe(inputs, float_type(params)))
+        return given, self.mixer.log_weights(params.mixing, tile)
 
 
 class MixtureStarts(Starts):
@@ -470,7 +530,7 @@ def checked_options(model: Any) -> dict[str, Any] | None:
         if isinstance(model.family, Unlike):
             raise ValueError("With a list of families, put jaxem.Uniform(low, high) in the list, not in background.")
     if model.prior is not None:
-        if not isinstance(model.prior, Dirichlet):
+        if not isinstance(model.prior, Dirichlet | DirichletProcess):
             raise ValueError(
                 f"A mixture's prior is on its weights, so it must be a jaxem.priors.Dirichlet, not {model.prior!r}. "
                 "Give other priors to the family."

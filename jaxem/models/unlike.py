@@ -9,14 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxem.data.arrays import Derived
 from jaxem.numerics.checks import Faults
-from jaxem.numerics.pytree import Node, Stats, Tree, cast, float_type
+from jaxem.numerics.pytree import Stats, Tree, cast, float_type
 from jaxem.numerics.user_code import as_value_tree
 from jaxem.protocols.composite import Composite, total
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate, Family, Kernel
 
 
-class Views(Node):
+class Views(Derived):
     """The same rows as each family sees them.
 
     Attributes:
@@ -25,7 +27,6 @@ class Views(Node):
         inside: (n, k) whether each row is in each family's support.
     """
 
-    raw: Tree
     parts: list[Tree]
     inside: Array
 
@@ -65,6 +66,8 @@ class Unlike(Composite):
     def __post_init__(self) -> None:
         if not self.families or not all(isinstance(family, Family) for family in self.families):
             raise ValueError(f"The list must hold families, such as jaxem.Gaussian(), not {self.families!r}.")
+        if len({family.history for family in self.families}) > 1:
+            raise ValueError("The families in the list must condition on the same steps. Give them one hold_back=.")
 
     def member_params(self, params: Tree) -> Tree:
         return _with_axis(params)
@@ -113,6 +116,11 @@ class Unlike(Composite):
     def faults(self, x: Views) -> Faults:
         strictest = min(self.families, key=lambda family: family.missing)
         return Family.faults(strictest, x.raw) | {"is outside the support of every family": ~x.inside.any(1)}
+
+    def marginals(self, params: list[Tree], given: Tree) -> Tree:
+        return jax.tree.map(
+            Marginals.concatenate, *self._each(lambda family, own: family.marginals(own, given), params)
+        )
 
     def sample(self, params: list[Tree], z: Array, key: Array, given: Tree) -> Tree:
         keys = list(jax.random.split(key, len(params)))

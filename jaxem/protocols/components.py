@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from jax import Array
 
-from jaxem.data.arrays import Data, as_arrays
+from jaxem.data.arrays import Data
 from jaxem.data.rows import Rows
 from jaxem.numerics.metric import Preconditioner
 from jaxem.numerics.pytree import Node, Tree, static
@@ -47,10 +47,16 @@ class ComponentModel(Model, abc.ABC):
     capacities: ClassVar[tuple[int, ...]] = ()
     """The values that a plain call may pad k to."""
 
+    has_values = True
     sequential = True  # unless each row has a single component: see `RowwiseModel`
 
     @property
     def num_components(self) -> int:
+        return self.k
+
+    @property
+    def num_fitted(self) -> int:
+        """How many components the family fits: k, or more if each of k states has several. A background follows."""
         return self.k
 
     @property
@@ -83,6 +89,10 @@ class ComponentModel(Model, abc.ABC):
     @abc.abstractmethod
     def log_shares(self, params: Tree) -> Array:
         """(k,) logs of the shares that the components are expected to have, at least roughly."""
+
+    def log_posterior(self, params: Tree, rows: Rows) -> Array:
+        """The log of each observation's posterior probabilities, with the components on the last axis."""
+        raise ValueError(f"{type(self).__name__} has no log_posterior.")
 
     @abc.abstractmethod
     def predict(self, params: Tree, rows: Rows) -> Array:
@@ -123,6 +133,10 @@ class ComponentModel(Model, abc.ABC):
     def starts(self) -> Starts:
         """What only the search needs."""
 
+    def family_for(self, rows: Rows) -> Family | None:
+        """The family with any priors that it takes from all the rows, for every run of one fit; or None."""
+        return None
+
     @abc.abstractmethod
     def variances(self, rows: Rows) -> Tree:
         """Those of the measured columns over all observations, nested as `rows.floor`."""
@@ -151,10 +165,6 @@ class ComponentModel(Model, abc.ABC):
     @abc.abstractmethod
     def sample(self, params: Tree, n: int, key: Array, given: Tree) -> tuple[Tree, Array]:
         """n draws of `(x, z)`."""
-
-    def read_given(self, given: Any) -> Tree:
-        """What the user passed to `sample`, as arrays. Runs outside `jit`."""
-        return as_arrays(given, "given")
 
     def given(self, data: Data) -> Tree:
         """What `sample` must be given to draw the rows that `observe` returned anew."""

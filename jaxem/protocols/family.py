@@ -12,8 +12,10 @@ from jax import Array
 
 from jaxem.numerics.checks import Faults, any_in_row, as_floats, as_matrix, check_names
 from jaxem.numerics.control import compiled
+from jaxem.numerics.dynamics import Dynamics
 from jaxem.numerics.linalg import matmul, sum_rows
-from jaxem.numerics.pytree import Node, Stats, Tree, epsilon, static
+from jaxem.numerics.pytree import Node, Stats, Tree, epsilon, static, zeros_like
+from jaxem.protocols.distribution import Marginals
 
 Values = dict[str, Any]
 
@@ -47,6 +49,10 @@ class Kernel(Node, abc.ABC):
     def rounding_error(self) -> Array | float:
         """(k,) size of the rounding error that all of a component's log densities share, in nats."""
         return 0.0
+
+    def latent_mean(self, x: Tree, q: Array) -> Tree:
+        """(..., t) posterior means of the family's continuous hidden variable, for (k, t) q. None if it has none."""
+        return None
 
 
 class GuardedKernel(Kernel):
@@ -91,6 +97,24 @@ class LinearKernel(Kernel):
         if len(x) * len(q) <= 8:  # too thin for a matrix product to pay
             return sum_rows(x[:, None] * q)
         return x @ q.T
+
+
+class SecondOrder(Node, abc.ABC):
+    """The first two derivatives of the components' log densities at some parameters, in closed form.
+
+    Each component has p coordinates of its own, whatever the components share or hold fixed.
+    """
+
+    @abc.abstractmethod
+    def coordinates(self, params: Tree) -> Array:
+        """(k, p) those of parameters near by, up to a constant."""
+
+    @abc.abstractmethod
+    def derivatives(self, view: Tree, q: Array) -> tuple[Array, Array]:
+        """For a tile as the family's `kernel` views it: (k, p, t) scores, and (k, p, p) −Σ q · Hessian.
+
+        Where q is 0 the scores may be any finite numbers.
+        """
 
 
 class Estimate(Node):
@@ -206,6 +230,10 @@ class Family(Node, abc.ABC):
         """
         return None
 
+    def second_order(self, params: Tree) -> SecondOrder | None:
+        """Quicker derivatives for standard errors. Without them, the kernel is differentiated twice."""
+        return None
+
     def log_base(self, x: Tree) -> Array | None:
         """(t,) terms of a tile's log density that hold no parameter. They are summed once per fit."""
         return None
@@ -231,6 +259,13 @@ class Family(Node, abc.ABC):
     def read(self, x: Any) -> Any:
         """A chance to see the user's own object, such as a frame, before it becomes arrays."""
         return x
+
+    def absorb(self, x: Any) -> tuple["Family", Any]:
+        """A family that holds what all rows of the user's observations share, and the observations without it.
+
+        It only saves work: `read` must also accept the whole.
+        """
+        return self, x
 
     def observe(self, x: Tree, dtype: Any) -> Tree:
         """The observations in their standard shape and type. Raises `ValueError` for a wrong shape."""
@@ -259,6 +294,15 @@ class Family(Node, abc.ABC):
         """The part of the observations that `sample` must be given, such as covariates."""
         return None
 
+    def marginals(self, params: Tree, given: Tree) -> Tree:
+        """The components' moments and distribution functions, for what one row is `given`: `Marginals`, or a dict.
+
+        By default neither is known, so a `Distribution` has just densities and draws of whole rows.
+        """
+        given = jax.tree.map(lambda leaf: leaf[None], given)
+        row = jax.eval_shape(lambda: self.sample(params, jnp.zeros(1, int), jax.random.key(0), given))
+        return jax.tree.map(Marginals, zeros_like(row))
+
     def impute(self, params: Tree, x: Tree, q: Array) -> Tree:
         """The observations with each NaN replaced by its conditional mean, for (n, k) responsibilities."""
         raise ValueError(f"{type(self).__name__} cannot impute missing values.")
@@ -270,6 +314,17 @@ class Family(Node, abc.ABC):
     def condition(self, params: Tree, x: Tree, columns: tuple[Any, ...]) -> tuple["Family", Tree]:
         """The family and the parameters of the other columns, given one row `x` of these."""
         raise ValueError(f"{type(self).__name__} cannot be conditioned on columns.")
+
+    def modelled(self, x: Tree) -> Array | float:
+        """(n,) 1 for the rows that get a density, and 0 for those on which the likelihood is conditional."""
+        return 1.0
+
+    # Steps that depend on earlier ones.
+
+    @property
+    def history(self) -> int:
+        """On how many first steps of a series the likelihood is conditional. If any, a `Recurrent` says more."""
+        return 0
 
     # The resolution of the data.
 
@@ -393,3 +448,26 @@ class Family(Node, abc.ABC):
         for leaf in jax.tree.leaves(self.standardize(about, change)):
             total += jnp.sum(shares * jnp.square(leaf).reshape(len(leaf), -1).sum(1))
         return total
+
+
+class Recurrent(Family):
+    """A family with a `history`: each step of a series depends on the ones before it.
+
+    A row is a whole series, or a step that `with_history` has prepared. `sample` draws whole series, from (n,) or
+    (n, t) components, and is given series whose first steps it keeps.
+    """
+
+    @abc.abstractmethod
+    def holding_back(self, steps: int) -> "Recurrent":
+        """This family, conditional on so many first steps."""
+
+    @abc.abstractmethod
+    def with_history(self, x: Tree, position: Array, dtype: Any) -> Tree:
+        """The steps of (n, t, ...) series with what each depends on. `position` (n, t) counts from a series' start."""
+
+    @abc.abstractmethod
+    def dynamics(self, params: Tree) -> Dynamics: ...
+
+    @abc.abstractmethod
+    def next_past(self, x: Tree) -> Array:
+        """(n, p) the past, as `Dynamics` takes it, of the steps that follow these."""

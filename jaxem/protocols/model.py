@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxem.data.arrays import Data, as_array_data, num_rows
+from jaxem.data.arrays import Data, as_array_data, as_arrays, num_rows
 from jaxem.data.padding import Padded, Slack
 from jaxem.data.rows import Rows, as_rows, bad_weights
 from jaxem.data.tiling import Use
@@ -17,6 +17,7 @@ from jaxem.numerics.checks import Faults
 from jaxem.numerics.control import across
 from jaxem.numerics.pytree import Node, Tree, epsilon
 from jaxem.numerics.user_code import cast_floats
+from jaxem.protocols.distribution import Distribution
 
 
 class Prepared(Protocol):
@@ -81,7 +82,8 @@ class Update(Node):
         params: After the M-step.
         energy: F after the E-step.
         rounding_error: The size of its rounding error.
-        shares: (k,) each component's share of the weight.
+        shares: (k,) each component's share of the weight. A model without components puts here whatever its
+            `squared_length` needs from the E-step.
         floored: (k,) the number of directions in which each component rests on a floor.
         rough: The anchor was too far off for the M-step to be fully accurate.
     """
@@ -89,7 +91,7 @@ class Update(Node):
     params: Tree
     energy: Array
     rounding_error: Array
-    shares: Array
+    shares: Any
     floored: Array
     rough: Array
 
@@ -132,6 +134,12 @@ class Model(Node):
     anchored: ClassVar[bool] = True
     """Whether statistics are centred on the parameters `about`, so that `maximize` must be given the same ones."""
 
+    is_variational: ClassVar[bool] = False
+    """Whether the parameters are a distribution q(θ). `log_prior` is then minus its divergence from the prior."""
+
+    has_values: ClassVar[bool] = False
+    """Whether the parameters are `Params` with named values, from which `params` makes them again."""
+
     @property
     def exact(self) -> bool:
         """Whether `maximize` alone is an M-step that never raises F. If not, `update` rereads the data."""
@@ -140,6 +148,26 @@ class Model(Node):
     @property
     def iterative(self) -> bool:
         """Whether some part has no closed form, so that `maximize` only proposes its step and `update` checks it."""
+        return False
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether EM is slow along many directions at once, so that `QuasiNewton` is the default algorithm."""
+        return False
+
+    @property
+    def has_metric(self) -> bool:
+        """Whether `squared_length` is Fisher's metric for one observation, in which a length of 1 is a long step."""
+        return self.num_components > 0
+
+    @property
+    def num_starts(self) -> int:
+        """How many runs a fit makes where the search cannot serve, as for a model without components."""
+        return 8
+
+    @property
+    def can_widen(self) -> bool:
+        """Whether the model can be given idle components, so that several sizes share one compiled fit."""
         return False
 
     @property
@@ -167,6 +195,10 @@ class Model(Node):
         """(k,) which components take part. The others have no weight, and only pad k."""
         return jnp.ones(self.num_components, bool)
 
+    def used(self, params: Tree) -> Array:
+        """(k,) the components that should hold rows. A variational fit may leave some of the `active` ones empty."""
+        return self.active
+
     # The steps.
 
     def statistics(self, params: Tree, rows: Rows, about: Tree = None) -> Statistics:
@@ -193,7 +225,11 @@ class Model(Node):
     def log_prior(self, params: Tree) -> Array | float:
         return 0.0
 
-    def can_maximize(self, shares: Array, count: Array, rows: Rows) -> Array:
+    def reported(self, log_likelihood: Array, log_prior: Array | float) -> Array:
+        """What `Result.log_likelihood` holds. For a variational model that is the evidence bound."""
+        return log_likelihood + log_prior if self.is_variational else log_likelihood
+
+    def can_maximize(self, params: Tree, shares: Array, count: Array, rows: Rows) -> Array:
         """Whether the statistics of `count` rows like these, which gave these shares, are enough for an M-step."""
         return jnp.array(True)
 
@@ -221,6 +257,15 @@ class Model(Node):
 
     # What a fit says of the hidden variable, and of the future.
 
+    def predictive(self, params: Tree) -> tuple[Any, Tree]:
+        """The model and the parameters that new observations follow. They differ from these for a variational fit."""
+        return self, params
+
+    def distribution(self, params: Tree, given: Tree) -> Distribution:
+        """That of one observation."""
+        advice = " For the coming steps of a sequence, use jaxem.forecast." if self.sequential else ""
+        raise ValueError(f"distribution needs a jaxem.Mixture, not a {type(self).__name__}.{advice}")
+
     def latent_mean(self, params: Tree, rows: Rows) -> Array:
         """The posterior mean of a continuous hidden variable, rows first."""
         raise ValueError(f"{type(self).__name__} has no continuous hidden variable.")
@@ -229,15 +274,37 @@ class Model(Node):
         """The distribution of each step's hidden variable given that step and the earlier ones, rows first."""
         raise ValueError(f"filtered needs a model of sequences, such as jaxem.HMM, not a {type(self).__name__}.")
 
-    def forecast(self, params: Tree, rows: Rows, steps: int, given: Tree) -> Any:
+    def forecast(self, params: Tree, rows: Rows, steps: int, given: Tree) -> Distribution:
         """A `Distribution` of each of the observations after each sequence's end, with batch shape (n, steps)."""
         raise ValueError(f"forecast needs a model of sequences, such as jaxem.HMM, not a {type(self).__name__}.")
+
+    def impute(self, params: Tree, rows: Rows) -> Tree:
+        """For a model without components: the observations, with each missing cell at its posterior mean."""
+        raise ValueError(f"impute needs a model with components or a StateSpace, not a {type(self).__name__}.")
+
+    # Drawing.
+
+    def sample(self, params: Tree, n: int, key: Array, given: Tree) -> tuple[Tree, Array]:
+        """n draws of `(x, z)`."""
+        raise ValueError(f"Drawing needs a model with components or a StateSpace, not a {type(self).__name__}.")
+
+    def read_given(self, given: Any) -> Tree:
+        """What the user passed to `sample`, as arrays. Runs outside `jit`."""
+        return as_arrays(given, "given")
+
+    def given(self, data: Data) -> Tree:
+        """What `sample` must be given to draw the rows that `observe` returned anew."""
+        return None
 
     # Data.
 
     def read(self, data: Any) -> Data:
         """Whatever the user passed, as `Data` of arrays. Runs outside `jit`."""
         return as_array_data(data)
+
+    def absorb(self, data: Any) -> tuple["Model", Any]:
+        """As `Family.absorb`, for whatever the user passed. The model has the same parameters and results."""
+        return self, data
 
     def observe(self, data: Data, dtype: Any) -> Data:
         """Every field in its standard shape and type. Raises `ValueError` for a wrong shape."""
@@ -302,6 +369,18 @@ class Model(Node):
         """Starting parameters. Those of a model with components are rough: `fit` starts it from partitions."""
         raise ValueError(f"{type(self).__name__} cannot make its own start. Pass parameters as init=.")
 
+    def completed(self, params: Tree, rows: Any) -> Tree:
+        """A user's parameters, with anything that they may leave to the data."""
+        return params
+
+    def numbered_start(self, rows: Any, key: Array, number: Array) -> Tree:
+        """The start of a fit's run of this number, from 0. By default the runs differ only in their keys."""
+        return self.start(rows, jax.random.fold_in(key, number))
+
+    def params(self, **values: Any) -> Tree:
+        """Parameters from their natural values, if the model `has_values`."""
+        raise ValueError(f"The parameters of a {type(self).__name__} have no named values. Build the pytree itself.")
+
     def check(self, params: Tree, rows: Any) -> None:
         """Raise `ValueError` if the parameters are not of this model, or not for data of this shape."""
 
@@ -323,6 +402,10 @@ class Model(Node):
 
     # The geometry of the parameters.
 
+    def first_shares(self, params: Tree, dtype: Any) -> Any:
+        """What stands in for `Update.shares` before any E-step."""
+        return jnp.ones(self.num_components, dtype)
+
     def squared_length(self, about: Tree, change: Tree, shares: Array) -> Array:
         """About twice the KL divergence between the joint distributions, for a small change of the leaves."""
         return jnp.asarray(sum(jnp.sum(jnp.square(leaf)) for leaf in jax.tree.leaves(change)))
@@ -336,6 +419,10 @@ class Model(Node):
         flat, unravel = ravel_pytree(params)
         units = lax.stop_gradient(jnp.where(flat == 0, 1, jnp.abs(flat)))
         return Coordinates(lambda step: self.constrain(unravel(flat + units * step)))
+
+    def second_order(self, params: Tree) -> Any:
+        """The family's `SecondOrder`, if it has one and the model is a mixture with the same weights for all rows."""
+        return None
 
     def score(self, params: Tree, rows: Any) -> Tree:
         """The gradient of `log_likelihood`."""

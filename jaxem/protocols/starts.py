@@ -1,8 +1,10 @@
 """What only the search asks of a model with components. It sees few rows, so it may hold (k, u) arrays."""
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -39,10 +41,28 @@ class Guide(Node):
     closed: Array
     weights: Array | None = None
 
+    def map_rows(self, function: Callable[[Array], Array]) -> "Guide":
+        """With the function applied to each array that has an entry for each observation."""
+        return jax.tree.map(function, self.replace(closed=None)).replace(closed=self.closed)
+
     def bars(self) -> Array:
         """(k, u) which components each observation is kept from."""
         index = jnp.arange(len(self.closed), dtype=self.owner.dtype)
         return jnp.where(self.held[None], index[:, None] != self.owner[None], self.closed[:, None])
+
+
+class Merges(Node):
+    """Two trials for each component of a variational fit: uniting it with a partner, and leaving it out.
+
+    Attributes:
+        components: The k unions.
+        loss: (2, k) by how many nats each trial explains the observations worse.
+        saving: (2, k) by how many it lies nearer the prior.
+    """
+
+    components: Tree
+    loss: Array
+    saving: Array
 
 
 class Starts(Node, abc.ABC):
@@ -73,3 +93,17 @@ class Starts(Node, abc.ABC):
     @abc.abstractmethod
     def subsample(self, params: Tree, rows: Any, size: int, key: Array) -> Rows:
         """An unsharded importance sample of about `size`. It favours what `params` explain badly or find rare."""
+
+    # For a variational model.
+
+    def merges(self, params: Tree, rows: Any, partner: Array) -> Merges:
+        """The trials for these (k,) partners."""
+        raise NotImplementedError
+
+    def merged(self, params: Tree, merges: Merges, partner: Array, unites: Array, leaves: Array) -> Tree:
+        """The parameters after the (k,) components of `unites` take in their partners, and those of `leaves` go."""
+        raise NotImplementedError
+
+    def ordered(self, params: Tree) -> Tree:
+        """The components in their best order, if that matters."""
+        return params

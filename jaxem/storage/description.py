@@ -13,6 +13,7 @@ import numpy as np
 
 import jaxem
 from jaxem.families.frame import Column, FrameFamily
+from jaxem.models.hmm.mixtures import Mixtures
 from jaxem.models.unlike import Unlike
 from jaxem.numerics.pytree import Node, Tree
 from jaxem.numerics.user_code import Constant
@@ -27,7 +28,7 @@ def registry() -> dict[str, type]:
     """All that a file can name: the public models, gates, families and priors."""
     public = {name: getattr(jaxem, name) for name in jaxem.__all__} | {"FrameFamily": FrameFamily}
     public |= {f"priors.{name}": getattr(jaxem.priors, name) for name in jaxem.priors.__all__}
-    homes = ("jaxem.models.", "jaxem.families.", "jaxem.priors.")
+    homes = ("jaxem.models.", "jaxem.families.", "jaxem.priors.", "jaxem.variational.")
     return {
         name: cls
         for name, cls in public.items()
@@ -45,6 +46,8 @@ def describe(value: Any, name: str, arrays: Arrays) -> Description:
         value = tuple(value)
     if isinstance(value, Unlike):  # users write a list
         value = list(value.families)
+    if isinstance(value, Mixtures):
+        value = value.mixture
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, jax.Array | np.ndarray | np.generic):
@@ -56,6 +59,8 @@ def describe(value: Any, name: str, arrays: Arrays) -> Description:
         return {type(value).__name__: [part(*item) for item in enumerate(value)]}
     if type(value) is dict and all(type(key) in (int, str) for key in value):
         return {"dict": [[key, part(key, child)] for key, child in value.items()]}
+    if isinstance(value, jaxem.Variational):
+        return {"class": "Variational", "arguments": {"model": part("model", value.model)}}
     for public_name, cls in registry().items():
         if type(value) is cls:
             return {"class": public_name, "arguments": {key: part(key, v) for key, v in _arguments(value).items()}}

@@ -22,7 +22,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem.data.resolution import variance_floor
-from jaxem.data.rows import by_tiles
+from jaxem.data.rows import map_rows
 from jaxem.families.gaussian.family import Gaussian
 from jaxem.families.gaussian.m_step import hold, is_live, least_scales, rest_on_floor, without_idle_outliers
 from jaxem.families.gaussian.params import GaussianParams
@@ -42,6 +42,7 @@ from jaxem.numerics.linalg import (
 )
 from jaxem.numerics.packed import solve_rows
 from jaxem.numerics.pytree import Node, Params, Stats, cast, epsilon, float_type, static
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate, Family, Kernel, Spread, Values
 
 
@@ -161,6 +162,10 @@ class FactorKernel(Kernel):
         conditioning = jnp.sum(jnp.sum(self.loadings**2, 1) * jnp.sum(self.root**2, 1), 1)
         cells = eps * (jnp.abs(p.log_scale) + jnp.sqrt(p.variance) / p.scale) + jnp.square(eps * p.mean / p.scale)
         return cells.sum(1) + eps * conditioning * self.missing
+
+    def latent_mean(self, x: Scores, q: Array) -> Array:
+        """Each component's own scores. Its factors are not another's, so they are not averaged."""
+        return x.factors
 
 
 def maximize(about: FactorParams, stats: Stats, free: FactorParams, least: Array | None) -> Estimate:
@@ -282,6 +287,9 @@ class FactorAnalyzer(Family):
         loaded = jnp.abs(params.loadings).max((0, 2)) > 1e-3 * params.scale[0]
         return jnp.where(loaded[:, None], x, without_idle_outliers(GaussianParams(params.mean, params.log_scale), x))
 
+    def marginals(self, params: FactorParams, given: None) -> Marginals:
+        return Marginals.normal(params.mean, params.variance, params.covariance)
+
     def sample(self, params: FactorParams, z: Array, key: Array, given: None) -> Array:
         d = params.mean.shape[1]
         draws = jax.random.normal(key, (len(z), d + self.rank), params.mean.dtype)
@@ -291,10 +299,11 @@ class FactorAnalyzer(Family):
     def impute(self, params: FactorParams, x: Array, q: Array) -> Array:
         kernel, k = FactorKernel.of(params, missing=True), len(params.mean)
 
-        def fill(x: Array, q: Array) -> Array:
+        def fill(tile: tuple[Array, Array]) -> Array:
+            x, q = tile
             return jnp.sum(q[:, None] * (params.mean[..., None] + matmul(params.loadings, kernel.view(x).factors)), 0)
 
-        return jnp.where(jnp.isnan(x), by_tiles(fill, (x, q[:, :k]), self.width(x, k)), x)
+        return jnp.where(jnp.isnan(x), map_rows(fill, (x, q[:, :k]), self.width(x, k)), x)
 
     def marginal(self, params: FactorParams, columns: tuple[Any, ...]) -> tuple[Family, Any]:
         return self._restrict(params, split_columns(columns, params.mean.shape[1])[0])

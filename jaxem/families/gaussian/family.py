@@ -13,6 +13,7 @@ from jaxem.families.gaussian.kernels import CentredKernel, ExpandedKernel
 from jaxem.families.gaussian.m_step import estimate, estimate_about, hold, without_idle_outliers
 from jaxem.families.gaussian.missing import MOST_COLUMNS, Conditioned, MissingKernel, PatternKernel, conditional_means
 from jaxem.families.gaussian.params import GaussianParams
+from jaxem.families.gaussian.second_order import ExactSecondOrder
 from jaxem.families.gaussian.structures import ONE_COLUMN, NormalParams, Structure, standard_name
 from jaxem.families.gaussian.values import (
     check_fixed_matrices,
@@ -30,6 +31,7 @@ from jaxem.numerics.checks import Faults, as_floats, check_names
 from jaxem.numerics.linalg import matmul, matvec, triangular
 from jaxem.numerics.pytree import Stats, Tree, cast, float_type, static
 from jaxem.priors.normal import NormalInverseWishart
+from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate, Family, Kernel, Spread, Values
 
 _WIDE = 32  # columns for each component, above which making the d² / 2 features costs more than they save
@@ -258,5 +260,11 @@ class Gaussian(Elliptical):
         missing: Whether NaN means missing at random.
     """
 
+    def marginals(self, params: Tree, given: None) -> Marginals:
+        return Marginals.normal(params.mean, params.plain.variance, params.plain.covariance)
+
     def for_posterior(self, params: Tree, x: Array) -> Array:
         return without_idle_outliers(params.plain, x)
+
+    def second_order(self, params: Tree) -> ExactSecondOrder:
+        return ExactSecondOrder(params.plain)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.data.rows import by_tiles
+from jaxem.data.rows import map_rows
 from jaxem.families.gaussian.kernels import CentredKernel, condition_limit
 from jaxem.families.gaussian.params import GaussianParams
 from jaxem.numerics.control import any_lane
@@ -52,10 +52,14 @@ class MissingKernel(Kernel):
     complete: CentredKernel
 
     def view(self, x: Array) -> Conditioned:
-        hidden, params, whitening = jnp.isnan(x), self.complete.params, self.complete.whitening
-        offsets = jnp.where(hidden, 0, jnp.where(hidden, 0, x) - params.mean[:, :, None])
+        hidden = jnp.isnan(x)
+        return self.conditioned(jnp.where(hidden, 0, x) - self.complete.params.mean[:, :, None], hidden)
+
+    def conditioned(self, offsets: Array, hidden: Array) -> Conditioned:
+        """From (k, d, t) offsets from the means, of which the (d, t) `hidden` ones do not count."""
+        params, whitening, offsets = self.complete.params, self.complete.whitening, jnp.where(hidden, 0, offsets)
         if params.slopes is None:
-            log_normalizer = -(jnp.log(params.scale) + HALF_LOG_TAU) @ (~hidden).astype(x.dtype)
+            log_normalizer = -(jnp.log(params.scale) + HALF_LOG_TAU) @ (~hidden).astype(offsets.dtype)
             z = offsets * whitening[:, :, None]
             return Conditioned(z, self.complete.distances(z), log_normalizer, hidden, None)
         projector, log_normalizer = hidden_projectors(self.complete, hidden)
@@ -211,7 +215,8 @@ def conditional_means(params: GaussianParams, x: Array, q: Array) -> Array:
         spread = fast.unit[..., None] * fast.correlation.T
         return lax.cond(any_lane(~fast.is_accurate(precise=True)), careful, lambda x: spread @ fast.view(x).z, x)
 
-    def fill(x: Array, q: Array) -> Array:
+    def fill(tile: tuple[Array, Array]) -> Array:
+        x, q = tile
         return jnp.sum(q[:, None] * (params.mean[..., None] + offsets(x)), 0)
 
-    return jnp.where(jnp.isnan(x), by_tiles(fill, (x, q[:, :k]), k * d * (1 if params.slopes is None else d)), x)
+    return jnp.where(jnp.isnan(x), map_rows(fill, (x, q[:, :k]), k * d * (1 if params.slopes is None else d)), x)
