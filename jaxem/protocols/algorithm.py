@@ -139,7 +139,7 @@ def resolve(fall: Array, squared_length: Array, noise: Array) -> Array:
 
 
 def after_em_steps(
-    model: Model, state: State, update: Update, rows: Prepared, steps: Any = 1, passes: Any = 1
+    model: Model, state: State, update: Update, rows: Prepared | None, steps: Any = 1, passes: Any = 1
 ) -> State:
     """The state after a step that ended in `update` and went about as far as `steps` plain ones.
 
