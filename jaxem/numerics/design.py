@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxem.numerics.checks import as_floats, check_names
 from jaxem.numerics.control import across
-from jaxem.numerics.linalg import diagonal, diagonal_matrix, invert_unit_lower, ldl, matmul, matvec
+from jaxem.numerics.linalg import diagonal, diagonal_matrix, invert_unit_lower, ldl, matmul, matvec, tile_product
 from jaxem.numerics.metric import Information
 from jaxem.numerics.pytree import Node, Params, Tree, cast, epsilon, float_type
 
@@ -54,12 +54,7 @@ def predictor(params: LinearParams, x: Array) -> Array:
     # Of each column's range, the value nearest 0: an offset goes, and no cell grows, whatever outliers there are.
     centre = lax.stop_gradient(jnp.nan_to_num(jnp.clip(0, x.min(1), x.max(1))))
     level = level_at(intercept, coefficients, centre[None])
-    return (level[:, None] + _product(coefficients, x - centre[:, None])).reshape(*params.intercept.shape, -1)
-
-
-def _product(a: Array, tile: Array) -> Array:
-    """For few columns `matmul` writes out sums, which XLA would compute anew, four times as slowly, for each use."""
-    return jnp.matmul(a, tile, precision="highest")
+    return (level[:, None] + tile_product(coefficients, x - centre[:, None])).reshape(*params.intercept.shape, -1)
 
 
 def level_at(intercept: Array, coefficients: Array, x: Array) -> Array:
@@ -161,7 +156,7 @@ class Basis(Node):
     def features(self, x: Array) -> Array:
         """(b, 1 + p, t) ones and the features of a (p, t) tile, with zeros for those that are not determined."""
         whitening = jnp.where(self.determined[:, :, None], self.unmixing / self.spread[:, :, None], 0)
-        features = _product(jnp.pad(whitening, [(0, 0), (1, 0), (0, 0)]), x[None] - self.centre[:, :, None])
+        features = tile_product(jnp.pad(whitening, [(0, 0), (1, 0), (0, 0)]), x[None] - self.centre[:, :, None])
         return jnp.where((jnp.arange(len(x) + 1) == 0)[None, :, None], 1, features)
 
     def maps(self) -> tuple[Array, Array, Array, Array]:

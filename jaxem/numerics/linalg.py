@@ -52,6 +52,11 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision="highest")
 
 
+def tile_product(a: Array, tile: Array) -> Array:
+    """For few columns `matmul` writes out sums, which XLA would compute anew, four times as slowly, for each use."""
+    return jnp.matmul(a, tile, precision="highest")
+
+
 def matvec(a: Array, v: Array) -> Array:
     return (a * v[..., None, :]).sum(-1)
 

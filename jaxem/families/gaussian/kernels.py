@@ -10,7 +10,6 @@ Both kernels give the same statistics, of z = whitening · (x − mean) at the a
 Whitened moments keep a thin cluster's short axes, which a raw scatter matrix would round away.
 """
 
-import functools
 from typing import Any
 
 import jax
@@ -19,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem.families.gaussian.params import GaussianParams
-from jaxem.numerics.linalg import matmul
+from jaxem.numerics.linalg import matmul, tile_product
 from jaxem.numerics.pytree import Stats, epsilon
 from jaxem.protocols.family import Kernel, LinearKernel
 
@@ -29,13 +28,9 @@ def condition_limit(d: int, dtype: Any, precise: bool) -> float:
     return 2 * d**0.5 * epsilon(dtype) ** -0.4 / (32 if precise else 1)
 
 
-# Not `linalg.matmul`: XLA would work out its fused sums anew for every use of z.
-_product = functools.partial(jnp.matmul, precision="highest")
-
-
 @jax.custom_jvp
 def _whiten(whitening: Array, mean: Array, x: Array) -> Array:
-    return _product(whitening, x - mean)
+    return tile_product(whitening, x - mean)
 
 
 @_whiten.defjvp
@@ -43,7 +38,7 @@ def _whiten_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tupl
     def split(whitening: Array, mean: Array, x: Array) -> Array:
         """The last term is 0. It carries the mean's derivative, which would otherwise take a product for each row."""
         held = lax.stop_gradient(mean)
-        return _product(whitening, x - held) - _product(whitening, mean - held)
+        return tile_product(whitening, x - held) - tile_product(whitening, mean - held)
 
     return jax.jvp(split, primals, tangents)
 

@@ -10,7 +10,7 @@ from jaxem.data.arrays import Derived
 from jaxem.families.gaussian.kernels import ExpandedKernel
 from jaxem.families.gaussian.params import GaussianParams
 from jaxem.families.regression.lines import Lines, ResidualKernel
-from jaxem.numerics.linalg import matmul, unit_lower
+from jaxem.numerics.linalg import matmul, tile_product, unit_lower
 from jaxem.numerics.pytree import Stats, Tree, static
 from jaxem.protocols.family import Kernel
 
@@ -137,7 +137,7 @@ class FastKernel(SeriesKernel):
         """From the residuals themselves, whose squares do not cancel."""
         joint, d = self.joint, len(view) // (self.order + 1)
         whitening = joint.whitening[:, -d:].swapaxes(0, 1) / joint.unit[None, None]
-        z = matmul(lax.collapse(whitening, 0, 2), view - joint.centre[:, None]).reshape(d, len(joint.offset), -1)
+        z = tile_product(lax.collapse(whitening, 0, 2), view - joint.centre[:, None]).reshape(d, len(joint.offset), -1)
         squares: Any = sum(jnp.square(z[j] - joint.offset[:, j - d, None]) for j in range(d))
         return self.log_normalizer[:, None] - 0.5 * jnp.minimum(squares, jnp.finfo(z.dtype).max)
 

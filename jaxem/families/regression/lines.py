@@ -14,7 +14,7 @@ from jaxem.families.gaussian.missing import Conditioned, MissingKernel
 from jaxem.families.gaussian.params import GaussianParams
 from jaxem.families.regression.base import Pair
 from jaxem.numerics.design import level_at
-from jaxem.numerics.linalg import diagonal_matrix, invert_unit_lower, matmul, unit_lower
+from jaxem.numerics.linalg import diagonal_matrix, invert_unit_lower, matmul, tile_product, unit_lower
 from jaxem.numerics.pytree import Node, Params, Stats, epsilon, static
 from jaxem.protocols.family import Kernel
 
@@ -170,7 +170,7 @@ class ResidualKernel(Kernel):
         if len(response) == 1:
             residuals -= jnp.sum(params.coefficients.mT * offsets, 1, keepdims=True)
         else:
-            residuals -= matmul(params.coefficients, offsets)
+            residuals -= tile_product(params.coefficients, offsets)
         if self.partly_missing:
             conditioned = self._missing.conditioned(residuals, hidden)
             return Residuals(~hidden.all(0), offsets, conditioned.z, conditioned)
