@@ -23,6 +23,7 @@ SUITES = [
     "scale",
     "hmm",
     "state_space",
+    "variational",
     "autoregression",
     "sweep",
 ]

@@ -45,6 +45,7 @@ nav:
       - mixtures.md
       - hmm.md
       - state_space.md
+      - variational.md
       - custom.md
       - models.md
   - Going further:

@@ -111,6 +111,9 @@ class Model(Node):
     anchored: ClassVar[bool] = True
     """Whether statistics are centred on the parameters `about`, so that `maximize` must be given the same ones."""
 
+    is_variational: ClassVar[bool] = False
+    """Whether the parameters are a distribution q(θ). `log_prior` is then minus its divergence from the prior."""
+
     has_values: ClassVar[bool] = False
     """Whether the parameters are `Params` with named values, from which `params` makes them again."""
 
@@ -169,6 +172,10 @@ class Model(Node):
         """(k,) which components take part. The others have no weight, and only pad k."""
         return jnp.ones(self.num_components, bool)
 
+    def used(self, params: Tree) -> Array:
+        """(k,) the components that should hold rows. A variational fit may leave some of the `active` ones empty."""
+        return self.active
+
     # The steps.
 
     def statistics(self, params: Tree, rows: Rows, about: Tree = None) -> Statistics:
@@ -195,7 +202,11 @@ class Model(Node):
     def log_prior(self, params: Tree) -> Array | float:
         return 0.0
 
-    def can_maximize(self, shares: Array, count: Array, rows: Rows) -> Array:
+    def reported(self, log_likelihood: Array, log_prior: Array | float) -> Array:
+        """What `Result.log_likelihood` holds. For a variational model that is the evidence bound."""
+        return log_likelihood + log_prior if self.is_variational else log_likelihood
+
+    def can_maximize(self, params: Tree, shares: Array, count: Array, rows: Rows) -> Array:
         """Whether the statistics of `count` rows like these, which gave these shares, are enough for an M-step."""
         return jnp.array(True)
 
@@ -222,6 +233,10 @@ class Model(Node):
         return lambda theta: -self.log_likelihood(theta, rows) / rows.total - self.log_prior(theta) / total
 
     # What a fit says of the hidden variable, and of the future.
+
+    def predictive(self, params: Tree) -> tuple[Any, Tree]:
+        """The model and the parameters that new observations follow. They differ from these for a variational fit."""
+        return self, params
 
     def distribution(self, params: Tree, given: Tree) -> Distribution:
         """That of one observation."""
@@ -331,6 +346,10 @@ class Model(Node):
     def start(self, rows: Any, key: Array) -> Tree:
         """Starting parameters. Those of a model with components are rough: `fit` starts it from partitions."""
         raise ValueError(f"{type(self).__name__} cannot make its own start. Pass parameters as init=.")
+
+    def completed(self, params: Tree, rows: Any) -> Tree:
+        """A user's parameters, with anything that they may leave to the data."""
+        return params
 
     def numbered_start(self, rows: Any, key: Array, number: Array) -> Tree:
         """The start of a fit's run of this number, from 0. By default the runs differ only in their keys."""
