@@ -22,6 +22,8 @@ SUITES = [
     "distributions",
     "scale",
     "hmm",
+    "state_space",
+    "variational",
     "autoregression",
     "sweep",
 ]

@@ -81,6 +81,7 @@ from jaxem.steps import (
     values,
 )
 from jaxem.storage import load, save
+from jaxem.variational.model import Variational
 
 
 def __getattr__(name: str) -> Any:
@@ -145,6 +146,7 @@ __all__ = [
     "StudentT",
     "Uniform",
     "Update",
+    "Variational",
     "VonMisesFisher",
     "ZeroInflated",
     "aic",

@@ -27,6 +27,7 @@ class Review(Node):
         overlap: (k, k) the number of observations of each component that might as well belong to each other one.
         flaws: (k,) each component's `Flaw`.
         optimism: (k,) by how much each component flatters F, if the fit was made on this sample.
+        used: (k,) the components that should hold observations.
     """
 
     log_likelihood: Array
@@ -35,6 +36,7 @@ class Review(Node):
     overlap: Array
     flaws: Array
     optimism: Array
+    used: Array
 
 
 @compiled()
@@ -47,7 +49,7 @@ def review(model: ComponentModel, sample: Rows, params: Tree, floored: Array, su
             in which each draw counts once whatever its weight. Else None.
     """
     log_likelihood, logits = model.starts.assess(params, sample.replace(small=True))
-    observations, active = model.observations(sample), model.active
+    observations, active = model.observations(sample), model.used(params)
     shares, q = observations.weights / observations.weights.sum(), softmax(logits)[0]
     owner, held = arg_max(logits), jnp.where(q > 0, logits, 0)
     overlap = (q * shares[None]) @ q.T
@@ -70,17 +72,20 @@ def review(model: ComponentModel, sample: Rows, params: Tree, floored: Array, su
     unusual, found = floored > common_floors(floored, active & ~empty), spreads(model, params)
     beyond, background = unusual & (floored > survey.supported), (0, len(floored) - model.num_fitted)
     for spread in found:
-        # One column's resolution does not excuse a collapse in another, which has none.
+        # A component may rest on the floor of a rounded column. It is still a spike if it is also far narrower than the
+        # others in a continuous column.
         widest = jnp.where((active & ~empty)[: model.num_fitted, None], spread.marginal, 0).max(0, keepdims=True)
         beyond |= unusual & jnp.pad(jnp.any(spread.conditional < settings.THIN * widest, 1), background)
     for spread in found:
-        # What an offset has rounded away is no fault of the fit. If it wins, it says the floats are too coarse.
+        # If a large offset has rounded a column's spread away, the fit is not at fault. It is not marked as a spike, so
+        # that `precision` can report the rounding.
         offset = spread.is_coarse & ~spread.is_tied & (spread.spacing > 32 * epsilon(shares) * spread.marginal)
         beyond &= ~jnp.pad(offset.any(1), background)
     spike = beyond | ((floored >= survey.columns) & (survey.columns > 0) & (k > 1))
     handful = size < jnp.minimum(least, n / (2 * k)) - 0.5
 
-    # A few rows that happen to lie close together make a narrow component, which gains little for all that.
+    # A few rows that lie close together by chance make a narrow component. Unlike a real cluster, it adds little to the
+    # log-likelihood.
     log_density = typical - jnp.log(jnp.maximum(share, 1e-30))
     purity = jnp.clip(jnp.diagonal(overlap) * within, 1e-3, 1 - 1e-6)
     evidence = size * (-jnp.log1p(-purity) / purity - 1)
@@ -98,7 +103,7 @@ def review(model: ComponentModel, sample: Rows, params: Tree, floored: Array, su
     apart = ((q * jnp.clip(to_others[None], 0, 1.25 * bar[:, None])) @ shares) * within > bar
 
     flaws = jnp.where(empty | (spike & ~apart), Flaw.SPIKE.value, jnp.where(handful & ~apart, Flaw.HANDFUL.value, 0))
-    flaws = jnp.where(active, flaws, 0).astype(jnp.int32)
-    return Review(
-        log_likelihood, owner, model.starts.in_context(sample, misfit), overlap * survey.effective_size, flaws, optimism
-    )
+    # The evidence bound charges a component for its parameters, and so ranks spurious fits by itself.
+    flaws = jnp.where(active & (not model.is_variational), flaws, 0).astype(jnp.int32)
+    misfit = model.starts.in_context(sample, misfit)
+    return Review(log_likelihood, owner, misfit, overlap * survey.effective_size, flaws, optimism, active)
