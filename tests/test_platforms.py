@@ -62,6 +62,7 @@ MODELS = {
     "GroupGate": (Mixture(jaxem.Exponential(), 2, gate=jaxem.GroupGate(3)), Data(X, gate=rows(dtype=jnp.int32))),
     "CustomGate": (Mixture(jaxem.Exponential(), 2, gate=GATE), Data(X, gate=X)),
     "HMM": (jaxem.HMM(Gaussian("diag"), 2), Data(rows(20, 1), rows(), lengths=rows(dtype=jnp.int32))),
+    "Autoregression": (jaxem.HMM(jaxem.Autoregression(1), 2), Data(rows(20, 1), rows())),
 }
 ALGORITHMS = [
     jaxem.EM(),
@@ -108,6 +109,10 @@ def test_algorithms(algorithm):
 def test_the_search_and_its_gradient(key):
     loss = jax.value_and_grad(lambda x: jaxem.fit(Mixture(Gaussian(), 2), x, key=key).params.weights[0])
     assert_lowers(loss, jax.ShapeDtypeStruct((100, 5), jnp.float32))
+
+
+def test_a_state_space_model(key):
+    assert_lowers(lambda x: jaxem.fit(jaxem.StateSpace(2), x, key=key, restarts=1), rows(20, 3))
 
 
 def test_a_custom_model():
