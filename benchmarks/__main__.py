@@ -19,8 +19,11 @@ SUITES = [
     "algorithms",
     "workflow",
     "derivatives",
+    "distributions",
     "scale",
     "hmm",
+    "state_space",
+    "variational",
     "autoregression",
     "sweep",
 ]

@@ -32,6 +32,7 @@ from jaxem.families.columnwise.log_normal import LogNormal
 from jaxem.families.columnwise.negative_binomial import NegativeBinomial
 from jaxem.families.columnwise.poisson import Poisson
 from jaxem.families.columnwise.uniform import Uniform
+from jaxem.families.columnwise.zero_inflated import ZeroInflated
 from jaxem.families.custom import CustomFamily
 from jaxem.families.elliptical.factor_analyzer import FactorAnalyzer
 from jaxem.families.elliptical.noisy_gaussian import NoisyGaussian
@@ -68,6 +69,7 @@ from jaxem.steps import (
     free_energy_terms,
     kl_gap,
     latent_mean,
+    log_posterior,
     log_prob,
     m_step,
     maximize,
@@ -79,6 +81,7 @@ from jaxem.steps import (
     values,
 )
 from jaxem.storage import load, save
+from jaxem.variational.model import Variational
 
 
 def __getattr__(name: str) -> Any:
@@ -143,7 +146,9 @@ __all__ = [
     "StudentT",
     "Uniform",
     "Update",
+    "Variational",
     "VonMisesFisher",
+    "ZeroInflated",
     "aic",
     "align",
     "bic",
@@ -166,6 +171,7 @@ __all__ = [
     "latent_mean",
     "likelihood_ratio_test",
     "load",
+    "log_posterior",
     "log_prob",
     "m_step",
     "marginal",

@@ -24,14 +24,25 @@ from jaxem.protocols.model import Model
 T = TypeVar("T")
 
 
+def require_model(model: Any, user: str) -> Model:
+    """The model, if it is one."""
+    if isinstance(model, Model):
+        return model
+    raise ValueError(
+        f"The first argument must be a model: {user} needs a model with components, such as "
+        f"jaxem.Mixture(jaxem.Gaussian(), 3), or one of your own, not a {type(model).__name__}."
+    )
+
+
 def read(model: Model, data: Any, names: Names | None = None) -> Data:
     """A user's data as arrays. The columns of frames are put in the order of `names`, and new ones are added to it."""
-    if not isinstance(model, Model):
-        raise ValueError(
-            "The first argument must be a model, such as jaxem.Mixture(jaxem.Gaussian(), 3), "
-            f"not a {type(model).__name__}."
-        )
+    require_model(model, "this function")
     return model.read(matched(model, data, {} if names is None else names))
+
+
+def absorb(model: Any, data: Any) -> tuple[Any, Any]:
+    """`Model.absorb`. What is no model passes, for `read` to refuse."""
+    return model.absorb(data) if isinstance(model, Model) else (model, data)
 
 
 def matched(model: Model, data: Any, names: Names) -> Any:
@@ -49,7 +60,8 @@ def enter(
     dtype, most = float_type(params, data.x), None
     data = jax.tree.map(jnp.asarray, data)  # with `jit` switched off, nothing else has converted them
     if data.weights is not None and jnp.issubdtype(data.weights.dtype, jnp.floating):
-        # Another row stands in for one of weight 0, and must not lend it a gradient.
+        # A row of weight 0 is overwritten by a copy of a real row, so the gradient for its weight would be wrong. This
+        # makes it 0.
         data = data.replace(weights=jnp.where(data.weights == 0, 0, data.weights))
     if filled is not None and use is Use.MANY:
         most = padded_tile(num_rows(data), model.width(model.observe(data, dtype)))
@@ -58,7 +70,7 @@ def enter(
     rows = rows if use is Use.EACH else model.with_floor(rows)
     if params is None:
         return None, rows
-    model.check(params, rows)
+    model.check(params := model.completed(params, rows), rows)
     return model.constrain(cast(params, dtype)), rows
 
 
@@ -97,18 +109,20 @@ def call(
     use: Use = Use.ONCE,
     pads: bool = False,
     slack: Slack = Slack.DOUBLE,
+    widens: bool = True,
 ) -> T:
     """`function(model, params, rows, *args)`, compiled. Concrete data that are bad raise `ValueError`.
 
     A `local` function sees sharded rows a shard at a time. Each of its results has a row for each of them, or is
-    summed by `Rows.sum`. If it `pads`, a plain call adds idle rows and components; `args` then have a row for each
-    row, and so have the results for `Use.EACH`.
+    summed by `Rows.sum`. If it `pads`, a plain call adds idle rows, and idle components if it also `widens`; `args`
+    then have a row for each row, and so have the results for `Use.EACH`.
     """
     if getattr(model, "has_values", False) and (params is not None or local) and not isinstance(params, Params):
         raise ValueError(
             f"The order is (model, params, data), but the second is a {type(params).__name__}. "
             "Parameters are result.params, or what jaxem.init or model.params(**values) returns."
         )
+    model, data = absorb(model, data) if local else (model, data)
     reread = functools.partial(read, model, data, names := names_in(params))
     data = reread()
     layout = layout_of(data)
@@ -116,7 +130,7 @@ def call(
         layout = layout._replace(axes=())
     attempt = None
     if pads and layout is None and runs_now((model, params, data, args)):
-        attempt = _call_padded(function, use, slack, model, params, data, *args)
+        attempt = _call_padded(function, use, slack, widens, model, params, data, *args)
     result, valid = attempt or _call(function, layout, use, None, model, params, data, *args)
     if is_false(valid):
         explain(model, data)
@@ -129,12 +143,12 @@ def call(
 
 
 def _call_padded(
-    function: Callable[..., T], use: Use, slack: Slack, model: Any, params: Tree, data: Data, *args: Any
+    function: Callable[..., T], use: Use, slack: Slack, widens: bool, model: Any, params: Tree, data: Data, *args: Any
 ) -> Any:
     """As `_call`; or None if the arguments are wrong, since the error should speak of the user's own shapes."""
     try:
         padded = model.padded(data, slack)
-        widened = padded.widened(model) if has_k(model, params) else Widened(model)
+        widened = padded.widened(model) if widens and has_k(model, params) else Widened(model)
         arguments = widened.model, widened.widen(params), padded.data, *padded.per_row(args, widened.idle, 1)
         result, valid = _call(function, None, use, padded.filled, *arguments)
     except ValueError:

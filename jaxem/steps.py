@@ -12,7 +12,7 @@ from jaxem.data.arrays import as_arrays
 from jaxem.data.padding import Slack
 from jaxem.data.rows import Rows
 from jaxem.data.tiling import Use, few_maxima
-from jaxem.entry import as_key, call, is_false
+from jaxem.entry import as_key, call, is_false, require_model
 from jaxem.numerics.checks import any_in_row, positive_integer
 from jaxem.numerics.control import across, compiled
 from jaxem.numerics.pytree import Tree, cast, same_shapes
@@ -32,6 +32,12 @@ def e_step(model: Model, params: Tree, data: Any, *, key: Array | None = None) -
     if require_model(model, "e_step").draws:
         return call(_drawn_posterior, model, params, data, as_key(key, "This model's e_step"))
     return call(_posterior, model, params, data, local=True, use=Use.EACH, pads=True)
+
+
+def log_posterior(model: ComponentModel, params: Tree, data: Any) -> Array:
+    """log q, which stays finite and differentiable where q underflows: (n, k), or (n, t, k) for an HMM's states."""
+    model = require_components(model, "log_posterior")
+    return call(_log_posterior, model, params, data, local=True, use=Use.EACH, pads=True)
 
 
 def m_step(model: Model, params: Tree, data: Any, q: Tree) -> Tree:
@@ -90,7 +96,8 @@ def predict(model: ComponentModel, params: Tree, data: Any) -> Array:
 
 def latent_mean(model: Model, params: Tree, data: Any) -> Array:
     """The posterior mean of a continuous hidden variable: a denoised row, factor scores, or a smoothed state."""
-    return call(_latent_mean, require_rows(model, "latent_mean"), params, data, local=True, use=Use.EACH)
+    model = require_rows(model, "latent_mean")
+    return call(_latent_mean, model, params, data, local=True, use=Use.EACH, pads=True, widens=False)
 
 
 def filtered(model: Model, params: Tree, data: Any) -> Tree:
@@ -120,7 +127,7 @@ def distribution(model: Model, params: Tree, *, given: Any = None) -> Distributi
     `given` is as for `sample`, and its rows make a batch axis. So do the leading axes of parameters from `jax.vmap`.
     """
     require_model(model, "distribution")
-    return _distribution(model, params, model.read_given(given) if model.num_components else given)
+    return _distribution(model, params, as_arrays(given, "given"))
 
 
 @compiled()
@@ -140,16 +147,6 @@ def num_params(model: Model, params: Tree) -> Array:
 def prepare(model: Model, data: Any) -> Rows:
     """The data checked and tiled once, as an algorithm's `init` and `step` take them."""
     return call(_rows, model, None, data, use=Use.MANY)
-
-
-def require_model(model: Any, user: str) -> Model:
-    """The model, if it is one."""
-    if isinstance(model, Model):
-        return model
-    raise ValueError(
-        f"The first argument must be a model: {user} needs a model with components, such as "
-        f"jaxem.Mixture(jaxem.Gaussian(), 3), or one of your own, not a {type(model).__name__}."
-    )
 
 
 def require_rows(model: Any, user: str) -> Model:
@@ -235,6 +232,10 @@ def _rows(model: Model, params: None, rows: Rows) -> Rows:
 
 def _posterior(model: Model, params: Tree, rows: Rows) -> Tree:
     return model.posterior(params, rows)
+
+
+def _log_posterior(model: ComponentModel, params: Tree, rows: Rows) -> Array:
+    return model.log_posterior(params, rows)
 
 
 def _drawn_posterior(model: Model, params: Tree, rows: Any, key: Array) -> Tree:

@@ -35,6 +35,7 @@ nav:
       - recipes.md
       - frames.md
       - analysis.md
+      - distributions.md
       - plots.md
       - files.md
       - migrating.md
@@ -44,6 +45,7 @@ nav:
       - mixtures.md
       - hmm.md
       - state_space.md
+      - variational.md
       - custom.md
       - models.md
   - Going further:

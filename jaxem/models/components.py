@@ -185,10 +185,10 @@ class Components(ComponentModel):
             return self.maximize(params, self.statistics(params, rows, **options))
         return checked_update(self, params, rows, **options)
 
-    def can_maximize(self, shares: Array, count: Array, rows: Rows) -> Array:
+    def can_maximize(self, params: Tree, shares: Array, count: Array, rows: Rows) -> Array:
         """A component that a few batches miss, or barely touch, would be lost for good."""
         least = 2 * self.family.min_rows(jax.eval_shape(self.observations, rows).x)
-        return jnp.all((shares * count >= least) | ~self.active)
+        return jnp.all((shares * count >= least) | ~self.used(params))
 
     def m_step(self, params: Tree, rows: Rows) -> Update:
         """The M-step for the q that `rows` hold, repeated from its own result if `params` were far off."""
@@ -354,6 +354,6 @@ def num_active_params(family: Family, components: Tree, active: Array | None) ->
 
     if k == 1:
         return count(jnp.zeros(1, int))
-    # Two and three, because a leaf of length 1 is taken for one that the components share.
+    # What one copy adds is the count for three less that for two: with one, every leaf would look shared.
     copy = count(jnp.zeros(3, int)) - count(jnp.zeros(2, int))
     return count(jnp.where(active, jnp.arange(k), 0)) - jnp.sum(~active) * copy

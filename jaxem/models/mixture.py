@@ -21,7 +21,7 @@ from jaxem.data.tiling import Tile, rows_last
 from jaxem.models import labels, series
 from jaxem.models.components import Components, centred, checked_components
 from jaxem.models.distributions import MixtureDistribution
-from jaxem.models.gates import ConstantGate, WeightParams, checked_fixed
+from jaxem.models.gates import ConstantGate, GroupParams, WeightParams, checked_fixed
 from jaxem.models.importance import combine, misfit
 from jaxem.models.unlike import Unlike
 from jaxem.numerics.checks import Faults, check_names
@@ -29,7 +29,7 @@ from jaxem.numerics.control import varying_like, when
 from jaxem.numerics.design import Weighting
 from jaxem.numerics.pytree import Tree, all_finite, cast, epsilon, float_type, static
 from jaxem.numerics.simplex import arg_max, softmax
-from jaxem.priors import Dirichlet
+from jaxem.priors import Dirichlet, DirichletProcess
 from jaxem.protocols.components import Terms
 from jaxem.protocols.distribution import Distribution
 from jaxem.protocols.family import Kernel, Values, is_guarded, unguarded
@@ -51,7 +51,8 @@ class MixtureParams(NamedParams):
 
     @property
     def value_names(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("weights" if type(self.mixing) is WeightParams else "gate", "components")
+        constant = isinstance(self.mixing, WeightParams) and not isinstance(self.mixing, GroupParams)
+        return ("weights" if constant else "gate", "components")
 
     @property
     def weights(self) -> Array:
@@ -73,7 +74,7 @@ class Mixture(Components, RowwiseModel):
 
     Attributes:
         family: The family of all k components; or a list with one for each, and then k may be left out.
-        prior: A `Dirichlet` on the weights.
+        prior: A `Dirichlet` on the weights; or inside `Variational`, a `DirichletProcess`.
         fixed: `{"weights": w}` holds the weights that are not NaN. `{"components": values}` holds all components.
         gate: Makes the weights depend on `Data.gate`. Its values `gate` replace `weights`.
         background: `Uniform(low, high)`, a last component for outliers (Banfield and Raftery, 1993).
@@ -124,6 +125,12 @@ class Mixture(Components, RowwiseModel):
         return super().exact and (self.gate is None or self.gate.exact)
 
     # Data.
+
+    def absorb(self, data: Any) -> tuple[Self, Any]:
+        family, x = self.family.absorb(data.x if isinstance(data, Data) else data)
+        if family is self.family:
+            return self, data
+        return self.replace(family=family), data.replace(x=x) if isinstance(data, Data) else x
 
     def read(self, data: Any) -> Data:
         return super().read(series.with_ends_marked(data) if self.family.history else data)
@@ -326,6 +333,24 @@ class Mixture(Components, RowwiseModel):
     def posterior(self, params: Tree, rows: Rows) -> Array:
         return self.map_joint(params, rows, lambda logits: softmax(logits)[0])
 
+    def log_posterior(self, params: Tree, rows: Rows) -> Array:
+        return self.map_joint(params, rows, lambda logits: jax.nn.log_softmax(logits, 0))
+
+    def latent_mean(self, params: Tree, rows: Rows) -> Tree:
+        kernel = self.family.kernel(params.components)
+        joint = self.joint(params, kernel)
+
+        def visit(tile: Tile) -> Tree:
+            view = kernel.view(tile.x)
+            return kernel.latent_mean(view, softmax(joint(tile, view))[0][: self.k])
+
+        if (means := rows.map(visit)) is None:
+            raise ValueError(
+                f"{type(self.family).__name__} has no continuous hidden variable. In a mixture, latent_mean needs "
+                "NoisyGaussian or FactorAnalyzer. For the posterior of the components, use e_step."
+            )
+        return means
+
     def predict(self, params: Tree, rows: Rows) -> Array:
         return self.map_joint(params, rows, arg_max)
 
@@ -421,9 +446,11 @@ class Mixture(Components, RowwiseModel):
             given, by_row = self._gated(params, given)
             log_weights = by_row.T
         names = tuple(params.column_names.items())
-        return MixtureDistribution(
+        law = MixtureDistribution(
             self.family, params.components, log_weights, given, background=self.background, names=names
         )
+        _ = law.event_shape  # raises at once if the family is not given what it needs
+        return law
 
     def _gated(self, params: MixtureParams, given: Tree, n: int | None = None) -> tuple[Tree, Array]:
         """What the family is given, and (m, n) log weights for the gate's inputs."""
@@ -503,7 +530,7 @@ def checked_options(model: Any) -> dict[str, Any] | None:
         if isinstance(model.family, Unlike):
             raise ValueError("With a list of families, put jaxem.Uniform(low, high) in the list, not in background.")
     if model.prior is not None:
-        if not isinstance(model.prior, Dirichlet):
+        if not isinstance(model.prior, Dirichlet | DirichletProcess):
             raise ValueError(
                 f"A mixture's prior is on its weights, so it must be a jaxem.priors.Dirichlet, not {model.prior!r}. "
                 "Give other priors to the family."

@@ -12,14 +12,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxem.families import draws
 from jaxem.families.columnwise.base import is_count
-from jaxem.families.columnwise.poisson import draw_counts
+from jaxem.families.columnwise.bernoulli import bernoulli_marginals
+from jaxem.families.columnwise.poisson import poisson_marginals
+from jaxem.families.simplex.categorical import code_marginals
 from jaxem.numerics.design import Basis, carried_back, steadied
 from jaxem.numerics.linalg import matvec
 from jaxem.numerics.metric import Information
 from jaxem.numerics.pytree import Stats, Tree
 from jaxem.numerics.softmax_regression import log_softmax, softmax_information, softmax_sums
 from jaxem.numerics.special import remainder
+from jaxem.protocols.distribution import Marginals
 
 _REACH = 50.0  # the largest |η| whose rate, times a covariate squared, is safe in float32
 _RARE = 1e-6  # the least mean or probability that a start gives
@@ -60,6 +64,10 @@ class Response(abc.ABC):
     @abc.abstractmethod
     def draw(self, key: Array, eta: Array) -> Array:
         """(n,) for η with the rows first."""
+
+    @abc.abstractmethod
+    def marginals(self, eta: Array) -> Marginals:
+        """Of one row, for η with the components first."""
 
     @abc.abstractmethod
     def imputed(self, eta: Array, q: Array) -> Array:
@@ -117,7 +125,10 @@ class Count(Number):
         return jnp.log(jnp.maximum(jnp.sum(shares * response), _RARE))
 
     def draw(self, key: Array, eta: Array) -> Array:
-        return draw_counts(key, _rate(eta))
+        return draws.poisson(key, _rate(eta))
+
+    def marginals(self, eta: Array) -> Marginals:
+        return poisson_marginals(_rate(eta))
 
 
 def _rate(eta: Array) -> Array:
@@ -146,6 +157,9 @@ class Binary(Number):
 
     def draw(self, key: Array, eta: Array) -> Array:
         return jax.random.bernoulli(key, jax.nn.sigmoid(eta)).astype(eta.dtype)
+
+    def marginals(self, eta: Array) -> Marginals:
+        return bernoulli_marginals(eta)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,6 +207,9 @@ class Category(Response):
 
     def draw(self, key: Array, eta: Array) -> Array:
         return jax.random.categorical(key, eta).astype(eta.dtype)
+
+    def marginals(self, eta: Array) -> Marginals:
+        return code_marginals(jax.nn.softmax(eta), self.classes - 1)
 
     def imputed(self, eta: Array, q: Array) -> Array:
         """The most probable class."""
