@@ -10,7 +10,7 @@ from jaxem.data.arrays import Data
 from jaxem.data.frames import is_frame, names_of
 from jaxem.families.frame import FrameFamily
 from jaxem.protocols.components import ComponentModel
-from jaxem.protocols.family import Values
+from jaxem.protocols.family import Family, Values
 
 _SYMMETRIC = ("covariance", "scale")
 _SLOPES = (jax.tree_util.DictKey("coefficients"),)
@@ -39,14 +39,19 @@ def entries(model: ComponentModel, values: Values, errors: Values, data: Data) -
         lines = {path[:-1] for path, _ in jax.tree.leaves_with_path(values[top]) if path[-1:] == _SLOPES}
         for (path, value), error in sorted(leaves, key=lambda leaf: _place(leaf[0][0])):
             keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
-            if top != "components":
+            if top == "gate" and model.sequential:  # a row for each state that is left
+                parts, first, keys, axis = zip(value, error, strict=True), 0, [top, *keys], _Axis()
+            elif top != "components":
                 by_group = (top, *keys) == ("gate", "weights")
                 parts = zip(value.T, error.T, strict=True) if by_group else zip(value, error, strict=True)
                 keys, axis, first = [top, *keys], _Axis() if by_group else _axis_of(data.gate), 0
             elif isinstance(values[top], list):  # unlike components, whose values have no axis for k
                 parts, first, keys, axis = zip([value], [error], strict=True), int(keys[0]), keys[1:], _axis_of(data.x)
+            elif model.num_fitted > model.k:
+                found += _within_states(model.family, data.x, keys, value, error)
+                continue
             else:
-                parts, first, axis = zip(value, error, strict=True), 0, _axis_of_part(model, data.x, keys[:-1])
+                parts, first, axis = zip(value, error, strict=True), 0, _axis_of_part(model.family, data.x, keys[:-1])
             if path[:-1] in lines and path[-1:] != _SLOPES and not is_frame(data.x):
                 axis = _Axis()  # the covariates' names do not suit a value with an entry for each response
             for j, (own, own_error) in enumerate(parts, first):
@@ -63,6 +68,17 @@ def plain_entries(
         yield from _numbers([name], values[name], errors[name], observed if name.startswith("emission") else _Axis())
 
 
+def _within_states(mixtures: Any, x: Any, keys: list[str], value: np.ndarray, error: np.ndarray) -> Iterator[Entry]:
+    """The entries of one value of the states' mixtures."""
+    if keys[0] == "components" and mixtures.inner.alike:
+        axis = _axis_of_part(mixtures.inner, x, keys[1:-1])
+        parts = [((j, i), [f"components[{i}]", *keys[1:]]) for j, i in np.ndindex(value.shape[:2])]
+    else:
+        axis, parts = _Axis(), [((j,), keys) for j in range(len(value))]  # type: ignore[misc]
+    for index, names in parts:
+        yield from (Entry(index[0], *rest) for rest in _numbers(names, value[index], error[index], axis))
+
+
 def _place(path: tuple[Any, ...]) -> tuple[str, bool]:
     """The values of a part stay together, with its centre first."""
     return jax.tree_util.keystr(path[:-1]), not _LEADING & set(path[-1:])
@@ -74,9 +90,9 @@ def _axis_of(x: Any) -> _Axis:
     return _Axis(list(names_of(x)) if is_frame(x) else [])
 
 
-def _axis_of_part(model: ComponentModel, x: Any, keys: list[str]) -> _Axis:
-    if isinstance(model.family, FrameFamily):
-        columns = model.family.columns_of(keys[0])
+def _axis_of_part(family: Family, x: Any, keys: list[str]) -> _Axis:
+    if isinstance(family, FrameFamily):
+        columns = family.columns_of(keys[0])
         return _Axis([column.name for column in columns], [column.levels for column in columns])
     for key in keys:
         x = x.get(key) if isinstance(x, dict) else None

@@ -88,6 +88,8 @@ def _mixture_of(model: ComponentModel, params: Tree, table: Table, series: Serie
     if table.conditional:
         raise ValueError("This family has no density of its own: it depends on each row's covariates, trials or noise.")
     model, params = model.predictive(params)
+    if model.num_fitted > model.k:
+        raise ValueError("A histogram draws one component for each state. For states that emit mixtures, use `states`.")
     if len(table.columns) > 1:
         model, params = jaxem.marginal(model, params, [series.key])
     if isinstance(model, Mixture) and model.gate is None:

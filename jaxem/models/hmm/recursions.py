@@ -164,9 +164,9 @@ def largest(values: Array) -> Array:
     return functools.reduce(jnp.maximum, values) if len(values) <= _FEW_STATES else values.max(0)
 
 
-def _times(matrix: Array, vectors: Array, fused: bool = True) -> Array:
+def _times(matrix: Array, vectors: Array) -> Array:
     """(k, t) products of a (k, k, t or 1) matrix with (k, t) vectors."""
-    if is_shared(matrix) and not (fused and len(vectors) <= _FEW_STATES):
+    if is_shared(matrix) and len(vectors) > _FEW_STATES:
         return matrix[..., 0] @ vectors
     return _total(matrix.swapaxes(0, 1) * vectors[:, None])
 
@@ -181,8 +181,8 @@ def smooth_scaled(trellis: Trellis, layout: Layout) -> tuple[Smoothed, Array]:
     ones, shared = _ones(trellis, layout), is_shared(trellis.table)
     k, floor = len(ones), 1e5 * float(jnp.finfo(ones.dtype).tiny)
 
-    def predict(before: Array, step: Trellis, fused: bool = True) -> Array:
-        return jnp.where(step.begins, step.table[0], _times(step.table[1:].swapaxes(0, 1), before, fused))
+    def predict(before: Array, step: Trellis) -> Array:
+        return jnp.where(step.begins, step.table[0], _times(step.table[1:].swapaxes(0, 1), before))
 
     def forward(past: Array, step: Trellis) -> Array:
         return predict(past * (1 / _total(past)), step) * step.emission + floor
@@ -194,7 +194,7 @@ def smooth_scaled(trellis: Trellis, layout: Layout) -> tuple[Smoothed, Array]:
     def combine(past: Array, future: Array, step: Trellis) -> tuple[Array, Array, Array, Array]:
         """Up to factors, `past` is p(z_t−1, x before t) and `future` is p(x after t | z_t)."""
         before = jnp.where(past > 2 * floor, past, 0) * (1 / _total(past))
-        present = predict(before, step, fused=False) * step.emission
+        present = predict(before, step) * step.emission
         scale = 1 / _total(present * future)
         first, moving = jnp.where(step.begins, step.weights, 0), before * jnp.where(step.begins, 0, step.weights)
         targets = future * scale * step.emission
