@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-from scipy.linalg import solve_triangular
 
 import jaxem
 from benchmarks.timing import seconds, table, warm
@@ -13,8 +12,7 @@ rng, key = np.random.default_rng(0), jax.random.key(0)
 def numpy_denoise(weights, means, covariances, x, variance):
     """One factorisation and two matrix products for each component."""
     identity = np.eye(x.shape[1], dtype=x.dtype)
-    factors = np.linalg.cholesky(covariances + variance * identity)
-    whitening = np.stack([solve_triangular(factor, identity, lower=True, check_finite=False) for factor in factors])
+    whitening = np.linalg.inv(np.linalg.cholesky(covariances + variance * identity))
     z = (x - means[:, None]) @ whitening.mT
     logits = np.log(weights) + np.log(whitening.diagonal(0, 1, 2)).sum(1) - 0.5 * np.einsum("knd,knd->nk", z, z)
     q = np.exp(logits - logits.max(1, keepdims=True))

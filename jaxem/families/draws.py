@@ -14,12 +14,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem.data.rows import map_rows
+from jaxem.numerics.control import any_lane
 from jaxem.numerics.pytree import epsilon
-from jaxem.numerics.special import offset_deviance, remainder
+from jaxem.numerics.special import offset_deviance, whole_remainder
 
 T = TypeVar("T")
 
-_WIDTH = 128  # gives short tiles: each takes as many rounds as its unluckiest cell
+_WIDTH = 64  # gives short tiles: each takes as many rounds as its unluckiest cell
 _LEAST_FOR_REJECTION = 10  # the least mean count for which Hörmann's hat covers the distribution
 
 Uniforms = Callable[[Any], tuple[Array, Array]]
@@ -155,8 +156,9 @@ def multinomial(key: Array, trials: Array, probs: Array) -> Array:
 def _log_poisson(x: Array, mean: Array, short: Array | None = None) -> Array:
     """`short` is mean − x, if the caller knows it more exactly."""
     safe = jnp.maximum(x, 1)
-    misfit = safe * offset_deviance((mean - x if short is None else short) / safe, mean / safe)
-    return jnp.where(x > 0, -misfit - remainder(safe), -mean)
+    inverse = 1 / safe
+    misfit = safe * offset_deviance((mean - x if short is None else short) * inverse, mean * inverse)
+    return jnp.where(x > 0, -misfit - whole_remainder(safe, inverse), -mean)
 
 
 def _counts(uniforms: Uniforms, mean: Array, p: Array, log_zero: Array, log_prob: Callable[[Array], Array]) -> Array:
@@ -164,8 +166,7 @@ def _counts(uniforms: Uniforms, mean: Array, p: Array, log_zero: Array, log_prob
 
     Small means invert the cdf, and the others use transformed rejection (Hörmann, 1993).
     """
-    large = (mean >= _LEAST_FOR_REJECTION) & jnp.isfinite(mean)
-    deviation = jnp.sqrt(mean * (1 - p))
+    small, deviation = mean < _LEAST_FOR_REJECTION, jnp.sqrt(mean * (1 - p))
     b = 1.15 + 2.53 * deviation
     a, whole = -0.0873 + 0.0248 * b + 0.01 * p, jnp.floor(mean)
     log_height = log_prob(jnp.floor(mean + p)) + jnp.log((2.83 + 5.1 / b) * deviation)
@@ -175,8 +176,12 @@ def _counts(uniforms: Uniforms, mean: Array, p: Array, log_zero: Array, log_prob
         x = whole + jnp.floor((2 * a / edge + b) * (u - 0.5) + (mean - whole + 0.5))
         return x, (x < 0) | (jnp.log(v / (a / edge**2 + b)) + log_height > log_prob(x))
 
-    small = _invert(uniforms(0)[0], mean, p, log_zero)
-    return _reject(propose, uniforms, jnp.where(mean < _LEAST_FOR_REJECTION, small, mean), large)
+    def invert() -> Array:
+        return jnp.where(small, _invert(uniforms(0)[0], mean, p, log_zero), mean)
+
+    return _reject(
+        propose, uniforms, lax.cond(any_lane(small.any()), invert, lambda: mean), ~small & jnp.isfinite(mean)
+    )
 
 
 def _invert(u: Array, mean: Array, p: Array, log_zero: Array) -> Array:

@@ -52,6 +52,14 @@ def remainder(z: Array) -> Array:
     return jnp.where(z > 0, (safe * jnp.log1p(shift / safe) - shift) + stirling_series(inverse) - jnp.log(factors), 0)
 
 
+def whole_remainder(n: Array, inverse: Array) -> Array:
+    """`remainder` of whole numbers n = 1 / inverse from 1 on, in half the time. It has no derivative by n."""
+    series = 0.5 * jnp.log(2 * math.pi * n) + stirling_series(inverse)
+    for j in range(1, _shift(n)):
+        series = jnp.where(n == j, math.lgamma(j + 1) - j * math.log(j) + j, series)
+    return series
+
+
 def log_factorial(z: Array) -> Array:
     return remainder(z) + xlogy(z, jnp.where(z > 0, z, 1)) - z
 

@@ -150,7 +150,7 @@ class Beta(CoupledFamily):
         return Marginals.continuous(mean, variance, lambda x: beta_tails(alpha, beta, x, 1 - x)[0], 0.0, 1.0)
 
     def sample(self, params: BetaParams, z: Array, key: Array, given: None) -> Array:
-        first, second = draws.log_gamma_ratio(key, params.shapes[:2, z])
+        first, second = draws.log_gamma_ratio(key, jnp.stack([params.alpha[z], params.beta[z]]))
         x = jax.nn.sigmoid((params.log_alpha - params.log_beta)[z] + (first - second))
         return jnp.clip(x, jnp.finfo(x.dtype).tiny, 1 - jnp.finfo(x.dtype).epsneg)
 
