@@ -10,15 +10,15 @@ from jax import Array
 
 from jaxem.analysis.arguments import FitOptions
 from jaxem.analysis.candidates import Fitted, fit_all
-from jaxem.analysis.criteria import CRITERIA
+from jaxem.analysis.criteria import CRITERIA, require_criterion
 from jaxem.analysis.frequencies import require_frequencies
 from jaxem.analysis.table import Table, describe
 from jaxem.entry import as_key
 from jaxem.fitting.result import Flaw, Result, Status, warn_of_trouble
 from jaxem.numerics.checks import one_of
 from jaxem.numerics.control import is_concrete
-from jaxem.protocols.components import ComponentModel
-from jaxem.steps import require_components
+from jaxem.protocols.model import Model
+from jaxem.steps import require_components, require_model
 
 _FLAWS = {
     Flaw.SOUND: "",
@@ -41,14 +41,14 @@ class Selection:
         index: The position of the best.
     """
 
-    models: list[ComponentModel]
+    models: list[Model]
     results: list[Any]
     table: Table
     criterion: str
     index: int
 
     @property
-    def model(self) -> ComponentModel:
+    def model(self) -> Model:
         """The best model."""
         return self.models[self.index]
 
@@ -65,7 +65,9 @@ class Selection:
 
     @property
     def _title(self) -> str:
-        return f"The best {len(self._leaders)} of {len(self.table)} models, by {self.criterion.upper()}:"
+        by_bound = self.criterion == "bic" and all(model.is_variational for model in self.models)
+        name = "the evidence bound" if by_bound else self.criterion.upper()
+        return f"The best {len(self._leaders)} of {len(self.table)} models, by {name}:"
 
     @property
     def _leaders(self) -> Table:
@@ -73,7 +75,7 @@ class Selection:
 
 
 def select(
-    models: Iterable[ComponentModel],
+    models: Iterable[Model],
     data: Any,
     *,
     key: Array,
@@ -88,7 +90,7 @@ def select(
     Autoregressions are all made conditional on as many first steps as the longest needs.
 
     Args:
-        criterion: "aic", "bic" or "icl".
+        criterion: "aic", "bic" or "icl". The BIC of a `Variational` model is −2 times its evidence bound.
         progress: Show a bar, which needs tqdm.
         **fit_options: For `fit`.
 
@@ -97,10 +99,12 @@ def select(
     """
     if not isinstance(models, Iterable) or not (models := list(models)):
         raise ValueError("select needs a list of models, such as [Mixture(Gaussian(), k) for k in range(1, 6)].")
+    criterion = one_of(criterion, CRITERIA, "criterion")
     for model in models:
-        require_components(model, "select")
-    models = _on_the_same_steps(models)
-    criterion, key = one_of(criterion, CRITERIA, "criterion"), as_key(key, "select")
+        if criterion == "icl" or not require_model(model, "select").has_values:
+            require_components(model, "select by ICL" if criterion == "icl" else "select")
+        require_criterion(model, criterion)
+    models, key = _on_the_same_steps(models), as_key(key, "select")
     options = FitOptions.of(fit_options, "select")
     if not is_concrete((models, data, key, options)):
         raise ValueError("select returns a model, which is not an array. Call it outside jit, vmap and grad.")
@@ -121,9 +125,10 @@ def select(
 
 def _on_the_same_steps(models: list[Any]) -> list[Any]:
     """Likelihoods can be compared only if they are conditional on the same first steps of each series."""
-    if not (most := max(model.family.history for model in models)):
+    histories = [model.family.history if model.num_components else 0 for model in models]
+    if not (most := max(histories)):
         return models
-    if not all(model.family.history for model in models):
+    if not all(histories):
         raise ValueError(
             "select cannot compare an Autoregression with a family that also models the first steps. For a model "
             "without dynamics, use Autoregression(1, fixed={'coefficients': 0.0})."
@@ -131,8 +136,8 @@ def _on_the_same_steps(models: list[Any]) -> list[Any]:
     return [model.replace(family=model.family.holding_back(most)) for model in models]
 
 
-def _row(model: ComponentModel, outcome: Fitted | ValueError) -> dict[str, Any]:
-    row = {"model": describe(model), "k": model.k, "log_likelihood": math.nan, "num_params": 0}
+def _row(model: Model, outcome: Fitted | ValueError) -> dict[str, Any]:
+    row = {"model": describe(model), "k": getattr(model, "k", None), "log_likelihood": math.nan, "num_params": 0}
     row |= dict.fromkeys(CRITERIA, math.nan)
     if isinstance(outcome, ValueError):
         return row | {"status": Status.INVALID_DATA.name, "flaw": Flaw.FAILED, "rank": 0, "note": str(outcome)}
