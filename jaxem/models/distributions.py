@@ -89,6 +89,8 @@ class CompiledDistribution(Distribution):
                 f"{method[1:]} got shape {jax.tree.map(jnp.shape, x)}, which does not suit a distribution with "
                 f"batch shape {self.batch_shape} whose observations have shape {self.event_shape}."
             ) from error
+        if 0 in batch:
+            raise ValueError(f"{method[1:]} got an empty array, of shape {jax.tree.map(jnp.shape, x)}.")
         result = getattr(self, method)(structure.unflatten(leaves))
         if not by_column:
             return result

@@ -135,12 +135,14 @@ def _eliminate(matrix: Array, floor: Array) -> tuple[Array, Array]:
     def reciprocal(pivots: Array, floor: Array) -> Array:
         return jnp.where(pivots <= floor, 0, 1 / jnp.where(pivots <= floor, 1, pivots))
 
-    def eliminate(j: Array, a: Array) -> Array:
-        column = _slice(a, j, -1)
+    def eliminate(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        """The column is carried, since XLA would else read it across the matrix for every entry."""
+        a, column = state
         below = jnp.where(lax.broadcasted_iota(int, column.shape, column.ndim - 2) > j, column, 0)
-        return a - below * reciprocal(_slice(column, j, -2), _slice(floor[..., None], j, -2)) * below.mT
+        a -= below * reciprocal(_slice(column, j, -2), _slice(floor[..., None], j, -2)) * below.mT
+        return a, _slice(a, j + 1, -1)
 
-    reduced = lax.fori_loop(0, d - 1, eliminate, matrix, unroll=d <= 2)
+    reduced = lax.fori_loop(0, d - 1, eliminate, (matrix, matrix[..., :1]), unroll=d <= 2)[0]
     pivots = diagonal(reduced)
     return unit_lower(reduced * reciprocal(pivots, floor)[..., None, :]), pivots
 
