@@ -51,7 +51,8 @@ class LinearParams(Params):
 def predictor(params: LinearParams, x: Array) -> Array:
     """(k, t) or (k, m, t) intercept + coefficients · x, for a (p, t) tile."""
     intercept, coefficients = params.intercept.reshape(-1), params.coefficients.reshape(params.intercept.size, -1)
-    # Of each column's range, the value nearest 0: an offset goes, and no cell grows, whatever outliers there are.
+    # Centre each column on the point of its range that is nearest to 0. That removes an offset, and unlike the mean it
+    # makes no cell larger.
     centre = lax.stop_gradient(jnp.nan_to_num(jnp.clip(0, x.min(1), x.max(1))))
     level = level_at(intercept, coefficients, centre[None])
     return (level[:, None] + tile_product(coefficients, x - centre[:, None])).reshape(*params.intercept.shape, -1)
