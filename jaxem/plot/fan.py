@@ -60,8 +60,9 @@ def forecast(
     artists += ax.plot(ahead, np.r_[past[-1], median], color=colour, linewidth=1.5, label="median")
     for j, mass in enumerate(widths):
         low, high = (np.r_[past[-1], end] for end in (ends[j], ends[len(widths) + j]))
-        look = {"facecolor": colour, "alpha": 0.15 + 0.2 * j / len(widths), "label": f"{100 * mass:g}%"}
-        artists.append(ax.fill_between(ahead, low, high, **look))
+        shade = 0.15 + 0.45 * j / len(widths)  # opaque, so that the legend shows the same colours
+        tint = shade * colour[:3] + (1 - shade) * np.array(ax.get_facecolor()[:3])
+        artists.append(ax.fill_between(ahead, low, high, facecolor=tint, label=f"{100 * mass:g}%"))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set_xlabel("time step")
     ax.set_ylabel(name, **LITERAL)

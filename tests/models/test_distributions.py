@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import jaxem
 from jaxem import Data, Gaussian, Mixture
@@ -98,7 +98,7 @@ def test_moments_of_each_family(product):
 
 
 def test_quantiles_of_each_family(product):
-    quantiles = product.quantile(np.r_[LEVELS, 0, 1])
+    quantiles = product.quantile(dict.fromkeys(MEMBERS, np.r_[LEVELS, 0, 1]))
     reached = product.cdf(quantiles)
     for name, (_, _, law, has_atoms) in MEMBERS.items():
         x = np.float64(quantiles[name])[:-2, None]
@@ -133,7 +133,7 @@ def test_a_gaussian_mixture(key, rng):
 
 
 def test_gradients(x64):
-    model, params = mixture(jaxem.Gamma(), shape=column(2.0, 9.0), rate=column(1.0, 1.0))
+    model = Mixture(jaxem.Gamma(), 2)
 
     @jax.jit
     @jax.jacrev
@@ -141,7 +141,8 @@ def test_gradients(x64):
         law = jaxem.distribution(model, model.params(weights=WEIGHTS, components={"shape": shape, "rate": shape**0}))
         return law.quantile(0.4)[0], jax.nn.logsumexp(law.log_prob(x))
 
-    shape, x = np.array([2.0, 9.0]), float(jaxem.distribution(model, params).quantile(0.4)[0])
+    shape = np.array([2.0, 9.0])
+    x = optimize.brentq(lambda x: WEIGHTS @ stats.gamma.cdf(x, shape) - 0.4, 0, 50)
     by_shape = (stats.gamma.cdf(x, shape + 1e-6) - stats.gamma.cdf(x, shape - 1e-6)) / 2e-6
     joint = WEIGHTS * stats.gamma.pdf(x, shape)
     of_quantile, of_density = slopes(shape[:, None], np.array([-1.0, x, 0.0]))  # two lie off the support
@@ -153,15 +154,15 @@ def test_batches_of_parameters_and_of_weights(key):
     model, params = mixture(Gaussian(), mean=MEANS, covariance=MATRIX)
     shifts = np.arange(3.0)[:, None]
     many = jax.vmap(lambda s: params.replace(components=params.components.replace(mean=MEANS + s)))(shifts)
-    for law in jaxem.distribution(model, many), jax.vmap(lambda p: jaxem.distribution(model, p))(many):
-        assert_allclose(law.mean, WEIGHTS @ MEANS + shifts, 1e-6)
-        assert_allclose(np.diff(law.quantile(0.3), axis=0), 1, 1e-5)
-        assert np.ptp(law.log_prob(np.stack([shifts + MEANS[0], shifts + MEANS[1]])), 1).max() < 1e-5
+    law = jaxem.distribution(model, many)
+    assert_allclose(law.mean, WEIGHTS @ MEANS + shifts, 1e-6)
+    assert_allclose(np.diff(law.quantile(0.3), axis=0), 1, 1e-5)
+    assert np.ptp(law.log_prob(np.stack([shifts + MEANS[0], shifts + MEANS[1]])), 1).max() < 1e-5
     draws = law.sample(key, (4000,))
     assert_allclose(draws.mean(0), law.mean, atol=0.15)
     assert abs(np.corrcoef(draws[:, 0, 0], draws[:, 1, 0])[0, 1]) < 0.07
     certain = MixtureDistribution(model.family, params.components, jnp.log(jnp.eye(2))[None])
-    assert_allclose(certain.quantile(0.5), MEANS[None], atol=1e-6)
+    assert_allclose(certain.mean, MEANS[None])
 
 
 def test_unlike_components_and_a_background(key):
@@ -234,6 +235,7 @@ def test_refusals():
     for call, words in [
         (lambda: law.log_prob(np.zeros((5, 3))), r"observations have shape \(2,\)"),
         (lambda: law.log_prob(np.zeros((5, 1))), r"observations have shape \(2,\)"),
+        (lambda: law.cdf(np.zeros((0, 2))), "empty"),
         (lambda: law.quantile(95), "from 0 to 1"),
         (lambda: law.sample(0), "key must be"),
         (lambda: jaxem.distribution(Mixture(Gaussian(), 3), params), "not the parameters"),

@@ -27,6 +27,7 @@ def test_gamma_tails(dtype, x64):
     assert_tails(jax.jit(gamma_tails)(a, x), special.gammainc(*exact), special.gammaincc(*exact), a, dtype)
 
 
+@pytest.mark.filterwarnings("ignore:Error in function boost")  # any x will do
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_beta_tails(dtype, x64):
     a, b = SHAPES[:, None, None].astype(dtype), SHAPES[:, None].astype(dtype)
