@@ -151,6 +151,17 @@ class QuasiNewton(Algorithm):
             memory=memory,
         )
 
+    def last_energy(self, model: Model, state: State) -> Array | None:
+        """A step ends where its last pass was made, unless it then settles on a floor."""
+        if not model.iterative:
+            return None
+        here = state.memory.here
+        # A fast kernel's rounding may be harmless to the steps, and yet show in a log-likelihood.
+        accurate = here.update.rounding_error <= 16 * epsilon(state.energy) * (1 + jnp.abs(here.update.energy))
+        return jnp.where(
+            accurate & jnp.all(ravel_pytree(state.params)[0] == here.position), here.update.energy, jnp.nan
+        )
+
 
 def _visit(
     model: Model, params: Tree, rows: Any, memory: _Memory, unit: float

@@ -155,14 +155,15 @@ def last_sound(run: Run) -> Tree:
     return tree_where(_has_failed(run), run.checked, run.state.params)
 
 
-def conclude(model: Model, rows: Prepared, run: Run) -> Outcome:
-    """The outcome of a run that has ended, still without its log-likelihood."""
-    state = run.state
+def conclude(model: Model, rows: Prepared, run: Run, energy: Array | None = None) -> Outcome:
+    """The outcome of a run that has ended. Its log-likelihood is NaN, unless the algorithm knew its last `energy`."""
+    state, failed = run.state, _has_failed(run)
     unknown: Any = np.array(np.nan, state.energy.dtype)
     params, empty = last_sound(run), model.num_components > 0 and state.shares * rows.effective_size < 1e-3
+    log_prior = jnp.asarray(model.log_prior(params), unknown.dtype)
     result = Result(
         params=params,
-        log_likelihood=unknown,
+        log_likelihood=unknown if energy is None else jnp.where(failed, unknown, -energy * rows.total - log_prior),
         status=run.status,
         num_steps=run.steps,
         num_passes=jnp.ceil(state.passes).astype(jnp.int32),
@@ -170,9 +171,9 @@ def conclude(model: Model, rows: Prepared, run: Run) -> Outcome:
         history=run.history,
         recorded=run.recorded,
         runs=None,
-        flaw=jnp.where(_has_failed(run), np.int32(Flaw.FAILED), np.int32(Flaw.SOUND)),
+        flaw=jnp.where(failed, np.int32(Flaw.FAILED), np.int32(Flaw.SOUND)),
     )
-    return Outcome(result, unknown, jnp.asarray(model.log_prior(params), unknown.dtype), state.shares, state.floored)
+    return Outcome(result, unknown if energy is None else energy, log_prior, state.shares, state.floored)
 
 
 def finish(model: Model, rows: Prepared, outcome: Outcome) -> Outcome:
@@ -262,4 +263,4 @@ def _proceed(
         anchor = tree_where(guided, model.constrain(model.starts.before_guide(start.params)), start.params)
         run = begin(model, rows, start.params, key, plan) if paused is None else paused
         run = lax.fori_loop(jnp.where(any_lane(guided), 0, 1), 2, phase, (anchor, run))[1]
-    return None if paused is None else run, conclude(model, rows, run)
+    return None if paused is None else run, conclude(model, rows, run, plan.algorithm.last_energy(model, run.state))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxem.algorithms.default import default_algorithm, with_draws
@@ -303,7 +304,9 @@ def solve(problem: Problem, start: Tree, plan: Plan, method: str | None, restart
     plan = plan.replace(tol=xp.where(plan.tol < 0, problem.survey.tolerance, problem.number(plan.tol)))
     if start is not None:
         rows = side_by_side(model, problem.rows, problem.survey.width)
-        outcome = finish(model, rows, drive(model, rows, Start(start), problem.key, plan))
+        outcome = drive(model, rows, Start(start), problem.key, plan)
+        if not (is_concrete(outcome) and np.isfinite(np.asarray(outcome.result.log_likelihood))):
+            outcome = finish(model, rows, outcome)
         outcome = outcome.replace(result=outcome.result.replace(runs=Runs.of_one(outcome.result)))
     elif restarts is None and model.num_components:
         outcome = search(problem, plan, method)

@@ -10,7 +10,7 @@ from jax import Array
 from jaxem.data.padding import Widened
 from jaxem.data.resolution import chosen_floors
 from jaxem.data.rounding import ADVICE
-from jaxem.numerics.control import is_concrete, on_device
+from jaxem.numerics.control import fetch, is_concrete, on_device
 from jaxem.numerics.pytree import Node, Params, Tree
 from jaxem.protocols.model import Model
 
@@ -52,7 +52,7 @@ class Runs(Node):
 
     @classmethod
     def of_one(cls, result: "Result") -> "Runs":
-        return cls(result.log_likelihood[None], result.status[None], result.flaw[None])
+        return cls(*(entry[None] for entry in fetch((result.log_likelihood, result.status, result.flaw))))
 
 
 class Result(Node):

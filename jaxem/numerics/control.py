@@ -166,7 +166,9 @@ def fetch(tree: T) -> T:
 
 def on_device(tree: T) -> T:
     """The inverse of `fetch`."""
-    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jax.device_put(leaf), tree)
+    leaves, structure = jax.tree.flatten(tree)
+    moved = iter(jax.device_put([leaf for leaf in leaves if not isinstance(leaf, Array)]))  # one call is far quicker
+    return structure.unflatten([leaf if isinstance(leaf, Array) else next(moved) for leaf in leaves])
 
 
 def repeat(xp: Any, goes_on: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:

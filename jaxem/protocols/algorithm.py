@@ -111,6 +111,10 @@ class Algorithm(Node, abc.ABC):
     def step(self, model: Model, state: State, rows: Prepared) -> State:
         """One step."""
 
+    def last_energy(self, model: Model, state: State) -> Array | None:
+        """F after an E-step at `state.params`, if the last step found it. That saves a pass. NaN or None if not."""
+        return None
+
     def fixed_point(self, model: Model, params: Tree, rows: Prepared) -> Tree:
         """The map that leaves a converged run's parameters where they are. Implicit derivatives differentiate it.
 
