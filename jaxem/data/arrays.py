@@ -23,7 +23,7 @@ class Data(Node):
         x: An array with a row per observation, or the pytree of such arrays that the family asks for.
         weights: (n,) frequencies. Weight 3 is the row three times; weight 0 is no row, even if it holds NaN.
         labels: (n,) known components with -1 for unknown, or (n, k) factors on p(x, z).
-        gate: What a mixture's gate reads: (n, g) inputs or (n,) group numbers.
+        gate: What a gate reads: (n, g) inputs or (n,) group numbers; for sequences, those of each step.
         lengths: (n,) true lengths of padded sequences.
     """
 
