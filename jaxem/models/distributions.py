@@ -75,6 +75,7 @@ class CompiledDistribution(Distribution):
 
     @compiled("method")
     def _apply(self, method: str, x: Tree) -> Tree:
+        structure: Any
         events, structure = jax.tree.flatten(self.event_shape, is_leaf=is_shape)
         by_column, dtype = method != "_log_prob", float_type(self)
         try:

@@ -439,6 +439,11 @@ class Mixture(Components, RowwiseModel):
         return x, z
 
     def distribution(self, params: MixtureParams, given: Tree) -> Distribution:
+        if self.family.history:
+            raise ValueError(
+                f"A step of an {type(self.family).__name__} depends on those before it, so it has no distribution "
+                "of its own. For the coming steps, use jaxem.forecast with an HMM."
+            )
         if self.gate is None:
             log_weights = self.mixer.log_shares(params.mixing, self.num_components)
             log_weights = log_weights[None] if any(leaf.ndim for leaf in jax.tree.leaves(given)) else log_weights

@@ -250,7 +250,8 @@ class ZeroInflated(Columnwise):
     def sample(self, params: ZeroInflatedParams, z: Array, key: Array, given: Tree) -> Tree:
         which, what = jax.random.split(key)
         (first, *others), structure = jax.tree.flatten(self.family.sample(params.inner, z, what, given))
-        return structure.unflatten([jnp.where(jax.random.bernoulli(which, params.inflation[z]), 0, first), *others])
+        first = jnp.where(jax.random.bernoulli(which, params.inflation[z]), 0, first)
+        return jax.tree.unflatten(structure, [first, *others])
 
     def given(self, x: Tree) -> Tree:
         return self.family.given(x)
