@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.metadata
 import os
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 # The tests spend their time compiling, so they ask XLA for quick code generation.
 # With XLA_FLAGS set, even to nothing, they run on the code that users get.
 QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+QUICK += " --xla_cpu_parallel_codegen_split_count=1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK)
@@ -19,13 +21,20 @@ DATA = Path(__file__).parent / "datasets"
 # Many tests compile the same pieces, and the workers of one run share them on disk.
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".pytest_cache" / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+# Tracing makes many small objects and records where each operation came from, which costs a tenth of the time.
+gc.set_threshold(200_000, 50, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+# Users may make promotion strict, and the library must work there too.
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 
 @pytest.fixture(autouse=True, scope="module")
 def free_compiled_code():
-    """Thousands of live executables would exhaust a process's memory maps."""
+    """Thousands of live executables would exhaust a process's memory maps. Until then, modules share them."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if not maps.exists() or maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
 
 
 def pytest_addoption(parser):
@@ -39,6 +48,7 @@ def accelerator():
         patch.setattr(jax, "default_backend", lambda: "gpu")
         jax.clear_caches()
         yield
+    jax.clear_caches()
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.algorithms.default import default_algorithm, with_draws
+from jaxem.algorithms.default import default_for_data, with_draws
 from jaxem.algorithms.em import EM
 from jaxem.algorithms.gradient import Gradient
 from jaxem.algorithms.squarem import Squarem
@@ -75,7 +75,7 @@ def fit(
         init: Parameters for one run from there; or a starting method: "kmeans", "kmeans++", "random_rows"
             or "random_partition". None mixes the methods.
         restarts: Run this many starts, each to its end. None searches as the library sees fit.
-        algorithm: `Squarem()` by default, or `QuasiNewton()` if the M-step is not exact.
+        algorithm: `Squarem()` by default, or `QuasiNewton()` for a large mixture or a model whose EM is slow.
         tol: In nats per unit weight. None leaves about 0.01 nat in all; 0 runs exactly `max_steps`.
         max_steps: The limit for one run. The default depends on the algorithm.
         stop: What is held against `tol`: "gain", the estimated fall in F still to come; the last change in
@@ -116,7 +116,7 @@ def fit_quietly(
     reread = functools.partial(read, model, data, names := names_in(init))
     data = reread()
     if algorithm is None:  # the length of an extrapolation is not a smooth function of the data
-        algorithm = EM() if derivative == "unrolled" else default_algorithm(model)
+        algorithm = EM() if derivative == "unrolled" else default_for_data(model, data)
     plan = make_plan(algorithm, **run_options)
     if derivative not in ("implicit", "unrolled"):
         raise ValueError(f'derivative must be "implicit" or "unrolled", not {derivative!r}.')

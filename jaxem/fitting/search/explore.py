@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxem.algorithms.default import default_algorithm
+from jaxem.algorithms.quasi_newton import QuasiNewton
 from jaxem.fitting.driver import Outcome, Plan, Start, drive, finish
 from jaxem.fitting.lanes import side_by_side
 from jaxem.fitting.result import Flaw, Runs, Status
@@ -69,6 +70,9 @@ def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
         wanted = plan.max_steps >= settings.RACE_STEPS
         if effort.sample is not None and problem.k >= settings.MANY_COMPONENTS:
             best = swap(problem, sample, sample.rows, best, race, wanted)
+        if effort.sample is not None and isinstance(plan.algorithm, QuasiNewton) and model.exact:
+            # All rows then need only the last run's compiled loop. Its step takes one pass, and Squarem's three.
+            race = race.replace(algorithm=plan.algorithm, max_steps=3 * race.max_steps)
         best = swap(problem, sample, rows, best, race, wanted)
     if effort.race:
         params = ordered(model, best.params) if prunes else best.params
