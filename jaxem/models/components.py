@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -205,6 +206,8 @@ class Components(ComponentModel):
         estimate = Estimate(about.components)
         if not self.holds("components"):
             estimate = self.family.maximize(about.components, stats.components)
+            shapes = jax.tree.leaves(estimate.params), jax.tree.leaves(about.components)
+            chex.assert_trees_all_equal_shapes(*shapes, custom_message="Family.maximize must keep the leaves' shapes.")
         params = about.replace(mixing=self.mixer.maximize(about.mixing, mixing), components=estimate.params)
         floored = jnp.broadcast_to(estimate.floored, self.num_fitted).astype(jnp.int32)
         return Update(

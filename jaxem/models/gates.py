@@ -39,7 +39,7 @@ def logits_of(shares: Array) -> Array:
 class ConstantGate(Gate):
     """The default gate, which reads nothing. Its parameters may have leading axes, as a `GroupGate`'s do."""
 
-    exact = True
+    exact = alike = True
 
     def log_weights(self, params: WeightParams, inputs: Tree) -> Array:
         return self.normalize(params.logits)[:, None]
@@ -192,6 +192,8 @@ class LinearGate(Gate, Informed, Linear):
 
     basis: Any = from_mixture()
 
+    alike = True
+
     def log_weights(self, params: LinearParams, inputs: Array) -> Array:
         return self.normalize(predictor(params, inputs))
 
@@ -248,8 +250,6 @@ class CustomGate(Gate, Informed):
     logits: Callable[[Tree, Tree], Array] = static()
     init: Callable[[Array, Tree], Tree] = static()
     log_density: Callable[[Tree], Array] | None = static(default=None)
-
-    alike = False
 
     def __init__(
         self,
@@ -321,9 +321,3 @@ class CustomGate(Gate, Informed):
 
     def values(self, params: Tree) -> Any:
         return params
-
-    def num_params(self, params: Tree) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(params))
-
-    def take(self, params: Tree, index: Array) -> Tree:
-        raise ValueError("The components behind a CustomGate cannot be reordered: its parameters are opaque.")

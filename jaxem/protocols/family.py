@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -36,7 +37,9 @@ class Kernel(Node, abc.ABC):
 
     def log_joint(self, x: Tree, log_weights: Array) -> Array:
         """`log_prob` plus (k,) log weights."""
-        return self.log_prob(x) + log_weights[:, None]
+        log_prob = self.log_prob(x)
+        chex.assert_shape(log_prob, ({1, len(log_weights)}, None), custom_message="Kernel.log_prob must return (k, t).")
+        return log_prob + log_weights[:, None]
 
     @abc.abstractmethod
     def sums(self, x: Tree, q: Array) -> Tree:

@@ -36,7 +36,7 @@ class Gate(Node, abc.ABC):
     exact: ClassVar[bool] = False
     """Whether `maximize` never raises F. If not it only proposes, and the model checks and backtracks."""
 
-    alike: ClassVar[bool] = True
+    alike: ClassVar[bool] = False
     """Whether `take` can reorder and copy the components."""
 
     # The step.
@@ -105,13 +105,15 @@ class Gate(Node, abc.ABC):
     def constrain(self, params: Tree) -> Tree:
         return params
 
-    @abc.abstractmethod
     def num_params(self, params: Tree) -> Array | int:
         """The number of free parameters."""
+        return sum(leaf.size for leaf in jax.tree.leaves(params))
 
-    @abc.abstractmethod
     def take(self, params: Tree, index: Array) -> Tree:
         """The parameters for the components at `index`, in that order."""
+        raise ValueError(
+            f"The components behind a {type(self).__name__} cannot be reordered: its parameters are opaque."
+        )
 
     def squared_length(self, about: Tree, change: Tree, shares: Array) -> Array:
         """About twice the KL divergence that a small change makes, as far as that is known without the data."""

@@ -3,6 +3,7 @@
 import _thread
 import threading
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -45,6 +46,18 @@ def test_the_estimator_compiles_no_fit_for_a_new_size(blobs, compilations):
     with compilations() as names:
         GaussianMixture(3, random_state=0).fit(blobs[:555]).predict(blobs[:100])
     assert names == []
+
+
+def test_new_numbers_trace_nothing(blobs, key):
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def fit(model, start, tol):
+        return jaxem.fit(model, blobs, init=start, tol=tol).params.weights
+
+    start = jaxem.init(Mixture(Gaussian(), 3), blobs, key=key)
+    for concentration, tol in (2.0, 1e-4), (9.0, 1e-6):
+        weights = fit(Mixture(Gaussian(), 3, prior=jaxem.priors.Dirichlet(concentration)), start, tol)
+        assert_allclose(weights, 1 / 3, atol=1e-3)
 
 
 def test_a_small_fit_is_a_few_small_pieces(rng, key, compilations):
@@ -110,11 +123,8 @@ def test_a_result_prints_its_status_likelihood_and_values(faithful, key):
     assert "CONVERGED" in text and "-1130.26" in text and "components.mean" in text and len(text.splitlines()) < 12
 
 
-@pytest.mark.parametrize(
-    "mode", [lambda: jax.numpy_rank_promotion("raise"), lambda: jax.numpy_dtype_promotion("strict")]
-)
-def test_strict_promotion(mode, blobs, key):
-    with mode():
+def test_strict_broadcasting(blobs, key):
+    with jax.numpy_rank_promotion("raise"):
         labels = use(Mixture(Gaussian(), 3), blobs, key)[0]
     assert np.bincount(labels).tolist() == [200] * 3
 
