@@ -263,8 +263,8 @@ class MixtureDistribution(CompiledDistribution):
     def _require(self, marginals: Tree, field: str, what: str) -> None:
         if any(getattr(part, field) is None for part in jax.tree.leaves(marginals)):
             raise ValueError(
-                f"This {type(self.family).__name__} gives no {what}: its `marginals` do not hold one. "
-                "Estimate it from the draws of `sample`."
+                f"This {type(self.family).__name__} gives no {what}. Estimate it from the draws of `sample`, or, in a "
+                "family of your own, supply it from the method `marginals(params, given)`."
             )
 
     # The density, and draws.

@@ -21,7 +21,7 @@ class State(Node):
         energy: F after the E-step that opened the last step; infinite before the first.
         noise: The size of the rounding error of `energy`.
         remaining: The algorithm's estimate of the fall in F still to come.
-        gain: The fall in F from one plain step, resolved below `noise` if the algorithm can.
+        gain: The fall in F from one step of plain EM. Where `noise` hides it, it may be estimated: see `resolve`.
         passes: Passes over the data so far.
         shares: (k,) each component's share of the weight.
         floored: (k,) the number of directions in which each component rests on a floor.
@@ -52,7 +52,9 @@ class State(Node):
     def after(self, update: Update, gain: Array | None = None, passes: Any = 1) -> "State":
         """The state after a step that ended in `update`.
 
-        What remains is the geometric series that the last two gains begin. `gain` defaults to the fall in F.
+        `remaining` assumes that the gains go on shrinking by the ratio of the last two, and is infinite if they did
+        not shrink. `gain` defaults to the size of the change in F, and `passes` is how many this step made.
+        `memory` is kept as it was: set it with `.replace(memory=...)`.
         """
         gain = jnp.abs(self.energy - update.energy) if gain is None else gain
         ratio = gain / self.gain
@@ -83,16 +85,16 @@ class Algorithm(Node, abc.ABC):
     """Whether `init` needs a key."""
 
     whole_passes: ClassVar[bool] = False
-    """Whether it reads the rows only through the model's passes, so that padding them changes nothing."""
+    """Whether a step is the same after rows of weight 0 are appended, so that `fit` may pad to reuse compiled code."""
 
     streams: ClassVar[bool] = True
-    """Whether it reaches the data only through the model's passes, so that `fit_stream` can run it."""
+    """Whether `step` only hands `rows` on to the model's methods, so that `fit_stream` can put a stream there."""
 
     max_steps: ClassVar[int] = 10_000
-    """The default limit."""
+    """The default of `fit`'s `max_steps`."""
 
     def __init_subclass__(cls) -> None:
-        """A subclass's own steps get full matrix products too, which GPUs and TPUs round by default."""
+        """Make a subclass's `init` and `step` use full-precision matrix products, unlike the GPU and TPU default."""
         super().__init_subclass__()
         for name in ("init", "step"):
             if inspect.isfunction(method := vars(cls).get(name)):  # one that is `compiled` has them already
@@ -100,16 +102,16 @@ class Algorithm(Node, abc.ABC):
 
     @property
     def minibatch(self) -> int | None:
-        """For an algorithm that takes its epochs in minibatches through the methods of `Online`, their size."""
+        """The batch size, if `fit_stream` should feed the algorithm minibatches as it does `Online`; else None."""
         return None
 
     def init(self, model: Model, params: Tree, rows: Prepared, *, key: Array | None = None) -> State:
-        """The state before the first step."""
+        """The state before the first step. An override must accept `key` too, whether or not it `draws`."""
         return State.before(model, params, rows)
 
     @abc.abstractmethod
     def step(self, model: Model, state: State, rows: Prepared) -> State:
-        """One step."""
+        """The next state. It runs in a `lax.while_loop`, so it must keep the state's structure, shapes and dtypes."""
 
     def last_energy(self, model: Model, state: State) -> Array | None:
         """F after an E-step at `state.params`, if the last step found it. That saves a pass. NaN or None if not."""
@@ -125,7 +127,10 @@ class Algorithm(Node, abc.ABC):
         return self._first_step(model, params, rows).params
 
     def objective(self, model: Model, params: Tree, rows: Prepared) -> Array:
-        """What is greatest at that fixed point, per unit weight. It takes the place of an M-step that is a search."""
+        """A function of `params` that has its maximum where a run converges, per unit weight.
+
+        If the model's M-step is not exact, implicit derivatives use its gradient in place of `fixed_point`.
+        """
         if self.tight:
             return (model.log_likelihood(params, rows) + model.log_prior(params)) / rows.total
         return -self._first_step(model, params, rows).energy
@@ -152,5 +157,6 @@ def after_em_steps(
     length = model.ruler(state.params, rows)(subtract(update.params, state.params), update.shares)
     gain = resolve((state.energy - update.energy) / steps, length / steps**2, update.rounding_error / steps)
     new = state.after(update, gain, passes)
-    # Fast modes die first and hide the slow ones, so the rate seen so far is too hopeful.
+    # The directions that converge quickly dominate the early gains, so the ratio seen so far underestimates what
+    # remains. The factors are margins against stopping early.
     return new.replace(remaining=jnp.maximum(4 * steps * new.remaining, 100 * new.gain))

@@ -48,7 +48,7 @@ class ComponentModel(Model, abc.ABC):
     """The values that a plain call may pad k to."""
 
     has_values = True
-    sequential = True  # unless each row has a single component: see `RowwiseModel`
+    sequential = True  # as for an HMM; `RowwiseModel`, the base of mixtures, sets it to False
 
     @property
     def num_components(self) -> int:
@@ -56,7 +56,10 @@ class ComponentModel(Model, abc.ABC):
 
     @property
     def num_fitted(self) -> int:
-        """How many components the family fits: k, or more if each of k states has several. A background follows."""
+        """How many components the family fits: k, or more if each of k states has several.
+
+        A background is not counted. It comes after them in arrays with an entry for each component.
+        """
         return self.k
 
     @property
@@ -81,9 +84,10 @@ class ComponentModel(Model, abc.ABC):
 
     @abc.abstractmethod
     def value_and_gradient(self, params: Tree, rows: Any, at: Tree, **options: Any) -> tuple[Array, Tree]:
-        """Of the weighted total of Σ q log p(x, z), for the q that `rows` hold or the posterior at `at`.
+        """The weighted total of Σ q log p(x, z) at `params`, and its gradient.
 
-        If `at` is None, of the log-likelihood.
+        q is the one that `rows` hold, or else the posterior under the parameters `at`. If `at` is None, the function
+        is the log-likelihood.
         """
 
     @abc.abstractmethod
@@ -120,7 +124,7 @@ class ComponentModel(Model, abc.ABC):
     def ruler(
         self, about: Tree, rows: Any, preconditioner: Preconditioner | None = None
     ) -> Callable[[Tree, Array], Array]:
-        """As for any model. A `preconditioner` that is already known saves a pass."""
+        """See `Model.ruler`. A `preconditioner` that is already known saves a pass."""
 
     def unstandardize(self, about: Tree, step: Tree) -> Tree:
         """As `Preconditioner.unwhiten`, as far as that is possible without the data."""
@@ -131,7 +135,7 @@ class ComponentModel(Model, abc.ABC):
     @property
     @abc.abstractmethod
     def starts(self) -> Starts:
-        """What only the search needs."""
+        """The methods with which the search makes and scores starts."""
 
     def family_for(self, rows: Rows) -> Family | None:
         """The family with any priors that it takes from all the rows, for every run of one fit; or None."""
@@ -139,11 +143,11 @@ class ComponentModel(Model, abc.ABC):
 
     @abc.abstractmethod
     def variances(self, rows: Rows) -> Tree:
-        """Those of the measured columns over all observations, nested as `rows.floor`."""
+        """The data's variance in each column of `Family.measured`, nested as `rows.floor`."""
 
     @abc.abstractmethod
     def observations(self, rows: Rows) -> Observations:
-        """The rows as things to partition."""
+        """What the search assigns to components: a mixture's rows, or the time steps of all sequences."""
 
     @abc.abstractmethod
     def blank(self, rows: Rows, key: Array) -> Tree:

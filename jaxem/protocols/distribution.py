@@ -101,7 +101,10 @@ class Marginals:
     def continuous(
         cls, mean: Array, variance: Array, cdf: Callable[[Array], Array], low: Any = -jnp.inf, high: Any = jnp.inf
     ) -> Self:
-        """From a `cdf` that need only be right between `low` and `high`, and finite at 1/2."""
+        """From a `cdf` that need only be right between `low` and `high`.
+
+        Outside them it is called at 1/2 and its result is discarded, so it must be finite there for gradients to be.
+        """
 
         def everywhere(x: Array) -> Array:
             return jnp.where(x <= low, 0, jnp.where(x >= high, 1, cdf(jnp.where((x <= low) | (x >= high), 0.5, x))))

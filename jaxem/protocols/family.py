@@ -28,7 +28,7 @@ class Kernel(Node, abc.ABC):
     """
 
     def view(self, x: Tree) -> Tree:
-        """Work on a tile that both `log_prob` and `sums` need."""
+        """Preprocess a tile once, for example into residuals. `log_prob` and `sums` get the result as their `x`."""
         return x
 
     @abc.abstractmethod
@@ -43,10 +43,17 @@ class Kernel(Node, abc.ABC):
 
     @abc.abstractmethod
     def sums(self, x: Tree, q: Array) -> Tree:
-        """Sums over the tile, for (k, t) responsibilities that include the rows' weights."""
+        """Sums over the tile, for (k, t) responsibilities that include the rows' weights.
+
+        It is called on the kernel of the anchor, so centre the sums on this kernel's parameters: `maximize` gets
+        the same ones as `about`. q may come from other parameters.
+        """
 
     def statistics(self, sums: Tree) -> Stats:
-        """Statistics about these parameters, linear in the summed `sums`. They hold "count": (k,) Σ q."""
+        """Turn the total of `sums` into the dict that `maximize` takes, which must hold "count": (k,) Σ q.
+
+        The map must be linear, so that the statistics of different batches still add.
+        """
         return sums
 
     def rounding_error(self) -> Array | float:
@@ -59,7 +66,11 @@ class Kernel(Node, abc.ABC):
 
 
 class GuardedKernel(Kernel):
-    """A kernel that goes to some expense so that rows of density 0 do not turn its gradient into NaN."""
+    """A kernel with a costly guard that keeps rows of density 0 from turning its gradient into NaN.
+
+    Attributes:
+        guarded: Whether the guard is on. See `unguarded`.
+    """
 
     guarded: bool = static(default=True, kw_only=True)
 
@@ -69,7 +80,7 @@ def is_guarded(node: Any) -> bool:
 
 
 def unguarded(tree: Tree) -> Tree:
-    """The tree with every such kernel in it told to spare that expense."""
+    """The tree with the guard of every `GuardedKernel` turned off. Gradients are then cheaper, but may be NaN."""
     return jax.tree.map(
         lambda node: node.replace(guarded=False) if is_guarded(node) else node, tree, is_leaf=is_guarded
     )
@@ -110,7 +121,7 @@ class SecondOrder(Node, abc.ABC):
 
     @abc.abstractmethod
     def coordinates(self, params: Tree) -> Array:
-        """(k, p) those of parameters near by, up to a constant."""
+        """(k, p) coordinates of `params`, which lie near the point of expansion. Only their differences matter."""
 
     @abc.abstractmethod
     def derivatives(self, view: Tree, q: Array) -> tuple[Array, Array]:
@@ -124,8 +135,9 @@ class Estimate(Node):
     """What a family's M-step returns.
 
     Attributes:
-        floored: (k,) the number of directions in which each component rests on a floor.
-        rough: The anchor was too far off for full accuracy, so a repeat from `params` would do better.
+        params: The new parameters.
+        floored: (k,) the number of directions in which each component's variance is at its lower bound.
+        rough: Whether the anchor was too far from `params` for full accuracy. `m_step` then repeats from `params`.
     """
 
     params: Tree
@@ -137,6 +149,8 @@ class Spread(Node):
     """(k, d) where the components lie in each measured column, and their standard deviations there.
 
     Attributes:
+        centre: The mean, or another location.
+        marginal: The standard deviation of the column alone.
         conditional: The standard deviation that is left once the other columns are known.
     """
 
@@ -146,7 +160,7 @@ class Spread(Node):
 
     @property
     def spacing(self) -> Array:
-        """Between the floats at the centre, at most."""
+        """An upper bound on the gap between adjacent floats at the centre."""
         return epsilon(self.centre) * abs(self.centre)
 
     @property
@@ -171,7 +185,7 @@ def is_spread(node: Any) -> bool:
 
 
 def spreads(model: Any, params: Tree) -> list[Spread]:
-    """Those of a model's components, for the families that have them."""
+    """Every `Spread` of a model's components, in a flat list. Families that give none are left out."""
     parts = jax.tree.leaves(spread_tree(model, params), is_leaf=is_spread) if model.num_components else []
     return [part for part in parts if part is not None]
 
@@ -181,6 +195,8 @@ class Family(Node, abc.ABC):
 
     The leaves of the parameters are unconstrained floats. Their first axis has length k, or 1 if the
     components share the leaf. Observations have their rows first, except in a `Kernel`.
+
+    A subclass must write `kernel`, `maximize`, `blank`, `params` and `sample`. All the other methods have defaults.
 
     Attributes:
         prior: A conjugate prior from `jaxem.priors`.
@@ -197,7 +213,7 @@ class Family(Node, abc.ABC):
     """Whether `maximize` never raises F. If not it only proposes, and the model checks and backtracks."""
 
     most_repeats: ClassVar[int] = 4
-    """How often `m_step` may call an exact `maximize` whose estimate stays rough."""
+    """The limit on the calls of an exact `maximize` in one `m_step`, which repeats it while `Estimate.rough`."""
 
     reads_names: ClassVar[bool] = False
     """Whether `read` picks a frame's columns by name. If not, the parameters remember the names."""
@@ -224,7 +240,7 @@ class Family(Node, abc.ABC):
 
     @abc.abstractmethod
     def kernel(self, params: Tree) -> Kernel:
-        """The kernel that is accurate for all parameters."""
+        """The `Kernel` for these parameters. Unlike `fast_kernel`, it must be accurate whatever they are."""
 
     def fast_kernel(self, params: Tree, log_weights: Array, precise: bool) -> tuple[Kernel, Array] | None:
         """A faster kernel with the same statistics, and whether it is accurate for these parameters.
@@ -264,8 +280,9 @@ class Family(Node, abc.ABC):
         return x
 
     def absorb(self, x: Any) -> tuple["Family", Any]:
-        """A family that holds what all rows of the user's observations share, and the observations without it.
+        """Move what all rows share, such as one noise matrix, out of the user's observations and into the family.
 
+        Returns the new family and the rest of the observations.
         It only saves work: `read` must also accept the whole.
         """
         return self, x
@@ -275,18 +292,21 @@ class Family(Node, abc.ABC):
         return as_matrix(x, dtype, type(self).__name__)
 
     def faults(self, x: Tree) -> Faults:
-        """Rows that are not observations of this family."""
+        """A dict from a message to an (n,) mask of the rows outside the support. A message follows "row i"."""
         faults = {"holds infinity": any_in_row(jnp.isinf, x)}
         if not self.missing:
             faults["holds NaN. If that means missing, give the family missing=True"] = any_in_row(jnp.isnan, x)
         return faults
 
     def extreme_rows(self, x: Tree) -> Tree:
-        """Rows that have `faults` just if these do, and that may be far fewer."""
+        """A few rows, such as the columns' maxima, that have a fault if and only if `x` has. A quicker check."""
         return x
 
     def for_posterior(self, params: Tree, x: Tree) -> Tree:
-        """A tile with the same posterior over the components, on which rounding does it less harm."""
+        """The tile, changed so that its posterior over the components is the same but suffers less from rounding.
+
+        A Gaussian, for example, clips outliers in a column on which all components agree. The densities may change.
+        """
         return x
 
     @abc.abstractmethod
@@ -298,8 +318,9 @@ class Family(Node, abc.ABC):
         return None
 
     def marginals(self, params: Tree, given: Tree) -> Tree:
-        """The components' moments and distribution functions, for what one row is `given`: `Marginals`, or a dict.
+        """The components' moments and distribution functions, as `Marginals`, or a dict of them for a `Product`.
 
+        `given` holds one row's covariates or trials, and is None for most families.
         By default neither is known, so a `Distribution` has just densities and draws of whole rows.
         """
         given = jax.tree.map(lambda leaf: leaf[None], given)
@@ -326,17 +347,20 @@ class Family(Node, abc.ABC):
 
     @property
     def history(self) -> int:
-        """On how many first steps of a series the likelihood is conditional. If any, a `Recurrent` says more."""
+        """How many first steps of a series the likelihood is conditional on. Above 0 only in a `Recurrent`."""
         return 0
 
     # The resolution of the data.
 
     def measured(self, x: Tree) -> Tree:
-        """The parts of the observations that get a density, which their resolution should keep from a spike."""
+        """The continuous parts of the observations whose variances need a floor, or None for no floor.
+
+        `fit` finds the step in which each of their columns was recorded, and passes the floors to `with_floor`.
+        """
         return None
 
     def with_floor(self, stats: Stats, floor: Tree) -> Stats:
-        """Statistics that carry the least variance of each `measured` column, in a form that adds."""
+        """Add "floor" to the statistics: each `measured` column's least variance times Σ q, so that batches add."""
         return stats if floor is None else stats | {"floor": floor * stats["count"].sum()}
 
     def spread(self, params: Tree) -> Tree:
@@ -358,7 +382,10 @@ class Family(Node, abc.ABC):
         return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(x)], axis=1)
 
     def seed_rows(self, x: Tree) -> int | None:
-        """If components need not be clusters of `points`, as lines are not: how many random rows start one."""
+        """How many random rows to fit each starting component to, or None to start from clusters of `points`.
+
+        It is for components that are not compact clusters, such as regression lines that cross.
+        """
         return None
 
     def min_rows(self, x: Tree) -> int:
@@ -369,7 +396,10 @@ class Family(Node, abc.ABC):
 
     @abc.abstractmethod
     def params(self, values: Values, k: int) -> Tree:
-        """Parameters from values. NaN in a value gives NaN in just the leaves that depend on it."""
+        """Parameters from a dict of values.
+
+        NaN in a value must give NaN in just the leaves that depend on it: that is how `constrain` finds the free ones.
+        """
 
     def values(self, params: Tree) -> Values:
         """The natural values, by name."""
@@ -425,20 +455,23 @@ class Family(Node, abc.ABC):
         return function(self, params, stats)
 
     def centred(self, x: Tree, weighting: Tree) -> "Family":
-        """This family with its statistics taken on a basis that suits the rows `x`, if that makes them more accurate.
+        """A copy that centres and decorrelates the covariates in `x` before it sums them, for accuracy.
 
-        `weighting` has the structure of `x`, and says at each leaf how the rows count.
+        The parameters keep their meaning. `weighting` has the structure of `x`, with a `Weighting` at each leaf.
         """
         return self
 
     # Distances between parameters, free of the data's units.
 
     def units(self, params: Tree) -> Tree:
-        """For each leaf, the change that one observation can just detect: the Fisher information ** -1/2."""
+        """A pytree like `params`, with each entry's standard error from one observation: Fisher information ** -1/2.
+
+        Stopping rules and step lengths are measured in these units. The default of 1 suits logs and logits.
+        """
         return jax.tree.map(jnp.ones_like, params)
 
     def standardize(self, about: Tree, change: Tree) -> Tree:
-        """A change of the leaves in such units. Linear in `change`."""
+        """A change of the leaves, divided by their `units`. Linear in `change`."""
         return jax.tree.map(jnp.divide, change, self.units(about))
 
     def unstandardize(self, about: Tree, step: Tree) -> Tree:
@@ -462,14 +495,15 @@ class Recurrent(Family):
 
     @abc.abstractmethod
     def holding_back(self, steps: int) -> "Recurrent":
-        """This family, conditional on so many first steps."""
+        """A copy whose likelihood is conditional on the first `steps` steps, so that orders can be compared."""
 
     @abc.abstractmethod
     def with_history(self, x: Tree, position: Array, dtype: Any) -> Tree:
         """The steps of (n, t, ...) series with what each depends on. `position` (n, t) counts from a series' start."""
 
     @abc.abstractmethod
-    def dynamics(self, params: Tree) -> Dynamics: ...
+    def dynamics(self, params: Tree) -> Dynamics:
+        """The components as linear recursions with normal noise, from which forecasts are made."""
 
     @abc.abstractmethod
     def next_past(self, x: Tree) -> Array:

@@ -22,6 +22,8 @@ def from_mixture() -> Any:
 class Gate(Node, abc.ABC):
     """Mixing weights over m components, as a function of `data.gate`. Tiles have their rows last.
 
+    m is the mixture's k, plus 1 if it has a background.
+
     Attributes:
         included: (m,) which components may have weight, or None for all.
         prior: A `Dirichlet` on the weights.
@@ -50,7 +52,7 @@ class Gate(Node, abc.ABC):
         return self.normalize(jnp.zeros(m, jax.tree.leaves(params)[0].dtype))
 
     def normalize(self, logits: Array, axis: int = 0) -> Array:
-        """Log weights along the first axis, or the last."""
+        """Log softmax along `axis`, 0 or -1. Components that are not `included` get −∞."""
         if self.included is not None:
             included = self.included[:, None] if axis == 0 and logits.ndim == 2 else self.included
             included = jnp.broadcast_to(included, logits.shape)

@@ -51,7 +51,7 @@ class Statistics(Node):
         log_likelihood: Their weighted total, at the parameters of the E-step.
         rounding_error: The size of its rounding error.
         mixing: In a model with components, the statistics for the distribution of the hidden variable.
-        components: And the family's statistics.
+        components: In a model with components, the family's statistics.
         sums: In any other model, the weighted sums of its statistics.
     """
 
@@ -64,7 +64,10 @@ class Statistics(Node):
 
     @classmethod
     def of(cls, rows: Rows, log_likelihood: Array, sums: Tree) -> "Statistics":
-        """From the weighted totals of a pass over these rows, with a rounding error that is usual for their size."""
+        """Statistics for a model without components. The rounding error is estimated from the size of the data.
+
+        `log_likelihood` and `sums` are weighted totals over all the rows, as `rows.sum` returns them.
+        """
         cells = sum(leaf.size for leaf in jax.tree.leaves(rows.tiles.x)) / rows.tiles.weights.size
         rounding_error = 2 * epsilon(rows.dtype) * (jnp.abs(log_likelihood) + cells * rows.total)
         return cls(rows.total, log_likelihood, rounding_error, sums=sums)
@@ -97,20 +100,23 @@ class Update(Node):
 
     @classmethod
     def of(cls, params: Tree, stats: Statistics, log_prior: Array | float = 0.0) -> "Update":
-        """For a model without components: the new parameters, and the statistics and the log prior of the old ones."""
+        """An update for a model without components.
+
+        `params` are the new parameters. `stats` and `log_prior` belong to the old ones, and give `energy`.
+        """
         energy, none = -(stats.log_likelihood + log_prior) / stats.weight, jnp.zeros(0, stats.weight.dtype)
         energy = jnp.where(jnp.isfinite(energy), energy, jnp.nan)  # an infinite likelihood must not pass for the best
         return cls(params, energy, stats.rounding_error / stats.weight, none, none.astype(jnp.int32), jnp.array(False))
 
 
 class Coordinates(NamedTuple):
-    """One number for each entry of the parameters, in which standard errors take the likelihood's curvature.
+    """Local coordinates around a fit, in which `standard_errors` takes the Hessian. The leaves have P entries.
 
     Attributes:
-        moved: The parameters at a (P,) step. They keep to the model's constraints.
-        on_floor: Whether some rest on a floor that the likelihood presses against.
-        constant: (P,) entries that the M-step holds, beyond those that `constrain` does. Any other that no step
-            moves is one of which the data say nothing.
+        moved: From a (P,) step to the parameters there. They keep to the model's constraints.
+        on_floor: Whether some variance is at its floor, so that the gradient is not 0 at the fit.
+        constant: (P,) mask of the entries that the M-step never changes, besides those that `constrain` fixes.
+            Any other entry that `moved` leaves alone counts as not determined by the data.
     """
 
     moved: Callable[[Array], Tree]
@@ -162,7 +168,7 @@ class Model(Node):
 
     @property
     def num_starts(self) -> int:
-        """How many runs a fit makes where the search cannot serve, as for a model without components."""
+        """The default number of restarts where the search does not apply, as for a model without components."""
         return 8
 
     @property
@@ -230,21 +236,23 @@ class Model(Node):
         return log_likelihood + log_prior if self.is_variational else log_likelihood
 
     def can_maximize(self, params: Tree, shares: Array, count: Array, rows: Rows) -> Array:
-        """Whether the statistics of `count` rows like these, which gave these shares, are enough for an M-step."""
+        """Whether statistics from `count` rows, with these shares, are enough for an M-step. `Online` waits if not."""
         return jnp.array(True)
 
     # The steps one at a time, through an explicit q.
 
     def posterior(self, params: Tree, rows: Any) -> Tree:
-        """q, the E-step alone."""
-        raise ValueError(f"{type(self).__name__} has no E-step of its own.")
+        """q, which `jaxem.e_step` returns. A fit does not need it."""
+        raise ValueError(f"{type(self).__name__} gives no q. For e_step, a Model needs posterior(params, rows).")
 
     def maximize_given(self, params: Tree, rows: Any, q: Tree) -> Tree:
-        """The M-step alone, for a model without components. Others find q in their rows."""
-        raise ValueError(f"{type(self).__name__} has no M-step of its own.")
+        """The parameters that `jaxem.m_step` returns. A `ComponentModel` writes `m_step` instead."""
+        raise ValueError(
+            f"{type(self).__name__} has no M-step from q. For m_step, a Model needs maximize_given(params, rows, q)."
+        )
 
     def free_energy(self, params: Tree, rows: Any, q: Tree) -> Array:
-        """F(q, θ), for a model without components. Others give its `terms`."""
+        """F(q, θ), for a model without components. A `ComponentModel` writes `terms` instead."""
         raise ValueError(f"{type(self).__name__} has no free energy. CustomModel takes one as free_energy=.")
 
     def m_step_objective(self, params: Tree, rows: Any, total: Array) -> Callable[[Tree], Array]:
@@ -262,7 +270,7 @@ class Model(Node):
         return self, params
 
     def distribution(self, params: Tree, given: Tree) -> Distribution:
-        """That of one observation."""
+        """The distribution of one observation, which `jaxem.distribution` returns."""
         advice = " For the coming steps of a sequence, use jaxem.forecast." if self.sequential else ""
         raise ValueError(f"distribution needs a jaxem.Mixture, not a {type(self).__name__}.{advice}")
 
@@ -324,7 +332,7 @@ class Model(Node):
         return {"is invalid": jnp.zeros(num_rows(data), bool)}
 
     def extreme_rows(self, data: Data) -> Data:
-        """Data that have a bad row just if these do, and that may be quicker to check."""
+        """A few rows that have a fault if and only if `data` has. See `Family.extreme_rows`."""
         return data
 
     def faults(self, data: Data, dtype: Any) -> Faults:
@@ -359,7 +367,7 @@ class Model(Node):
         return Padded(data)
 
     def with_floor(self, rows: Any) -> Any:
-        """The rows, with the least variances that their resolution supports."""
+        """The rows with `floor` set: each column's least variance, from the step in which it was recorded."""
         return rows
 
     def num_observations(self, rows: Any) -> Array:
@@ -369,15 +377,20 @@ class Model(Node):
     # Parameters.
 
     def start(self, rows: Any, key: Array) -> Tree:
-        """Starting parameters. Those of a model with components are rough: `fit` starts it from partitions."""
-        raise ValueError(f"{type(self).__name__} cannot make its own start. Pass parameters as init=.")
+        """Starting parameters. `fit` calls it with a new key for each run, and keeps the best run.
+
+        Those of a model with components may be rough, since `fit` starts it from partitions of the rows.
+        """
+        raise ValueError(
+            f"{type(self).__name__} cannot make its own start. Pass parameters as init=, or write start(rows, key)."
+        )
 
     def completed(self, params: Tree, rows: Any) -> Tree:
-        """A user's parameters, with anything that they may leave to the data."""
+        """A user's starting parameters, with the parts filled in that come from the data, such as default priors."""
         return params
 
     def numbered_start(self, rows: Any, key: Array, number: Array) -> Tree:
-        """The start of a fit's run of this number, from 0. By default the runs differ only in their keys."""
+        """The start of run `number` of a fit, counted from 0. By default the runs differ only in their keys."""
         return self.start(rows, jax.random.fold_in(key, number))
 
     def params(self, **values: Any) -> Tree:

@@ -19,6 +19,7 @@ Assign = Callable[[Array, Tile], tuple[Array, Array]]
 
 
 def posterior_assignment(logits: Array, tile: Tile) -> tuple[Array, Array]:
+    """The default `Assign`: the exact E-step."""
     return softmax(logits, tile.weights)
 
 
@@ -31,11 +32,11 @@ class RowwiseModel(ComponentModel):
     def statistics(
         self, params: Tree, rows: Rows, about: Tree = None, assign: Assign = posterior_assignment
     ) -> Statistics:
-        """As for any model, with q from `assign`."""
+        """`Model.statistics`, with q from `assign`."""
 
     @abc.abstractmethod
     def update(self, params: Tree, rows: Rows, assign: Assign = posterior_assignment, **options: Any) -> Update:
-        """As for any model, with q from `assign`."""
+        """`Model.update`, with q from `assign`."""
 
     @abc.abstractmethod
     def joint(self, params: Tree, kernel: Kernel) -> Callable[[Tile, Tree], Array]:

@@ -1,4 +1,7 @@
-"""What only the search asks of a model with components. It sees few rows, so it may hold (k, u) arrays."""
+"""What the search for good starts asks of a model with components.
+
+u is the number of `Observations`. The search works on a sample of large data, so it can afford (k, u) arrays.
+"""
 
 import abc
 from collections.abc import Callable
@@ -33,7 +36,7 @@ class Guide(Node):
         owner: (u,) each observation's component.
         held: (u,) which are held. The others follow the posterior, among the components that are not `closed`.
         closed: (k,) the components that start anew, from just the observations that are held in them.
-        weights: (u,) factors on the observations weights, or None.
+        weights: (u,) factors on the observations' weights, or None.
     """
 
     owner: Array
@@ -57,7 +60,7 @@ class Merges(Node):
     Attributes:
         components: The k unions.
         loss: (2, k) by how many nats each trial explains the observations worse.
-        saving: (2, k) by how many it lies nearer the prior.
+        saving: (2, k) by how many nats each trial lowers the KL divergence from the prior.
     """
 
     components: Tree
@@ -97,11 +100,11 @@ class Starts(Node, abc.ABC):
     # For a variational model.
 
     def merges(self, params: Tree, rows: Any, partner: Array) -> Merges:
-        """The trials for these (k,) partners."""
+        """The `Merges` in which component j is united with component `partner[j]`."""
         raise NotImplementedError
 
     def merged(self, params: Tree, merges: Merges, partner: Array, unites: Array, leaves: Array) -> Tree:
-        """The parameters after the (k,) components of `unites` take in their partners, and those of `leaves` go."""
+        """Carry out some trials. Of the (k,) masks, `unites` absorb their partners, and `leaves` are dropped."""
         raise NotImplementedError
 
     def ordered(self, params: Tree) -> Tree:
