@@ -80,13 +80,10 @@ def with_dynamax(x, start):
     x, start = jax.tree.map(jnp.asarray, (x, start))
     k, d, (weights, normals) = len(start["initial"]), x.shape[2], parts(start)
     model = DynamaxHMM(k, d) if weights is None else GaussianMixtureHMM(*weights.shape, d)
-    params, properties = model.initialize(
-        initial_probs=start["initial"],
-        transition_matrix=start["transition"],
-        emission_means=normals["mean"],
-        emission_covariances=normals["covariance"],
-        **({} if weights is None else {"emission_weights": weights}),
-    )
+    values = {"initial_probs": start["initial"], "transition_matrix": start["transition"]}
+    values |= {"emission_means": normals["mean"], "emission_covariances": normals["covariance"]}
+    values |= {} if weights is None else {"emission_weights": weights}
+    params, properties = jax.jit(model.initialize)(**values)  # jit drops its draws from the prior, which take seconds
     state = model.initialize_m_step_state(params, properties)
 
     @jax.jit

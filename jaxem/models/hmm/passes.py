@@ -100,7 +100,7 @@ class Pass:
         if self.model.m == 1:
             return joint[:, 0], jnp.ones_like(joint)
         joint = jnp.maximum(joint, IMPOSSIBLE)
-        peak = lax.stop_gradient(recursions.largest(joint.swapaxes(0, 1)))
+        peak = lax.stop_gradient(joint.max(1))
         odds = jnp.exp(joint - peak[:, None])
         total = odds.sum(1)
         return jnp.where(peak > IMPOSSIBLE, peak + jnp.log(total), -jnp.inf), odds * (1 / total)[:, None]
