@@ -30,7 +30,7 @@ class MixturesKernel(Kernel):
     """
 
     kernel: Kernel
-    shape: tuple[int, int] = static()
+    shape: tuple[int, ...] = static()
     flat: bool = static()
 
     def _each(self, function: Callable[..., Tree], *by_state: Tree) -> Tree:
@@ -116,7 +116,8 @@ class Mixtures(Family):
 
     def fast_kernel(self, params: MixtureParams, log_weights: Array, precise: bool) -> tuple[Kernel, Array] | None:
         # Fixed values may have an axis for m components, and a kernel may read them.
-        if not (self.inner.exact and self.inner.alike) or nodes_where(lambda n: getattr(n, "fixed", None), self.inner):
+        holds_values = nodes_where(lambda node: bool(getattr(node, "fixed", None)), self.inner)
+        if holds_values or not (self.inner.exact and self.inner.alike):
             return None
         shares = log_weights[:, None] + self.log_weights(params)
         offer = self.inner.fast_kernel(self.flat(params)[1], shares.ravel(), precise)
@@ -131,7 +132,7 @@ class Mixtures(Family):
             update = self.mixture.maximize(about, Statistics(total, total, total, components=stats))
             return Estimate(update.params, update.floored, update.rough)
 
-        def if_visited(own: Array, other: Array) -> Array:
+        def if_visited(own: Array, other: Array | int) -> Array:
             return jnp.where(visited.reshape(-1, *[1] * (own.ndim - 1)), own, other)
 
         # A family needs some weight. So a state that has none takes the busiest state's step, which is then dropped.

@@ -158,12 +158,13 @@ def packed(data: Data, shape: tuple[int, int], slack: Slack) -> Padded | None:
     places = _Places(lengths.astype(int), length)
     sequence, position = places.source
     own = position.astype(np.int32), places.remaining.astype(np.int32), weights[sequence]
+    steps = jax.tree.map(places.laid_out, Steps(*own, count=n if slack is Slack.STEPS else None))
     x, labels, gate = jax.tree.map(
         lambda leaf: places.laid_out(cells := np.asarray(leaf)[places.source], cells[0]),
         (data.x, data.labels, data.gate),
     )
-    rows, steps = places.shape
-    data = Data(x, np.ones(rows, np.float32), labels, gate, Steps(*map(places.laid_out, own)))
+    (rows, width), total = places.shape, len(sequence)
+    data = Data(x, np.ones(rows, np.float32), labels, gate, steps)
     if slack is Slack.STEPS:
-        return Padded(data.replace(lengths=data.lengths.replace(count=n)))
-    return Packed(data, (1, len(sequence)), (rows - 1, steps - len(sequence)), places=places)
+        return Padded(data)
+    return Packed(data, (1, total), (rows - 1, width - total), places=places)
