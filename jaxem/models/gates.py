@@ -193,7 +193,7 @@ class LinearGate(Gate, Informed, Linear):
     basis: Any = from_mixture()
 
     def log_weights(self, params: LinearParams, inputs: Array) -> Array:
-        return self.normalize(predictor(params, inputs))
+        return self.normalize(predictor(params, inputs, self.basis))
 
     def _basis(self, params: LinearParams) -> Basis:
         free = jnp.ones((1, 1 + params.coefficients.shape[1]), bool)

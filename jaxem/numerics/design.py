@@ -48,14 +48,17 @@ class LinearParams(Params):
         return cast(cls(intercept, coefficients), float_type(intercept, coefficients))
 
 
-def predictor(params: LinearParams, x: Array) -> Array:
-    """(k, t) or (k, m, t) intercept + coefficients · x, for a (p, t) tile."""
+def predictor(params: LinearParams, x: Array, basis: "Basis | None" = None) -> Array:
+    """(k, t) or (k, m, t) intercept + coefficients · x, for a (p, t) tile. The rows' `basis` saves time."""
     intercept, coefficients = params.intercept.reshape(-1), params.coefficients.reshape(params.intercept.size, -1)
-    # Centre each column on the point of its range that is nearest to 0. That removes an offset, and unlike the mean it
-    # makes no cell larger.
-    centre = lax.stop_gradient(jnp.nan_to_num(jnp.clip(0, x.min(1), x.max(1))))
+    centre = _offset(lax.stop_gradient(x)) if basis is None else basis.offset[0]
     level = level_at(intercept, coefficients, centre[None])
     return (level[:, None] + tile_product(coefficients, x - centre[:, None])).reshape(*params.intercept.shape, -1)
+
+
+def _offset(x: Array, axis_name: Any = None) -> Array:
+    """The point of each column's range that is nearest to 0. Unlike the mean, taking it off makes no cell larger."""
+    return jnp.nan_to_num(jnp.clip(0, across(lax.pmin, x.min(1), axis_name), across(lax.pmax, x.max(1), axis_name)))
 
 
 def level_at(intercept: Array, coefficients: Array, x: Array) -> Array:
@@ -86,6 +89,7 @@ class Basis(Node):
 
     Attributes:
         centre, spread, reach: (b, p). No cell is further than `reach` from the centre.
+        offset: (b, p) what `predictor` takes off the columns.
         unmixing: (b, p, p) unit lower triangular. It takes from each column what the ones before it explain.
         free: (b, 1 + p) which of the intercept and the coefficients are not fixed.
         determined: (b, p) the columns of which more than rounding is left. The others are only standardised.
@@ -94,6 +98,7 @@ class Basis(Node):
     centre: Array
     spread: Array
     reach: Array
+    offset: Array
     unmixing: Array
     free: Array
     determined: Array
@@ -143,6 +148,7 @@ class Basis(Node):
             centre=centre,
             spread=jnp.where(determined, spread, unit),
             reach=reach + jnp.abs(mean[None] - centre),
+            offset=jnp.broadcast_to(_offset(x, weighting.axis_name), centre.shape),
             unmixing=jnp.where(determined[:, :, None], unmixing, identity),
             free=free,
             determined=determined,
@@ -152,7 +158,7 @@ class Basis(Node):
     def plain(cls, free: Array, dtype: Any) -> "Basis":
         """The covariates as they are."""
         ones = jnp.ones(free[:, 1:].shape, dtype)
-        return cls(0 * ones, ones, ones, diagonal_matrix(ones), free, free[:, 1:])
+        return cls(0 * ones, ones, ones, 0 * ones, diagonal_matrix(ones), free, free[:, 1:])
 
     def features(self, x: Array) -> Array:
         """(b, 1 + p, t) ones and the features of a (p, t) tile, with zeros for those that are not determined."""

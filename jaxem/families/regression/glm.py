@@ -29,7 +29,7 @@ class GLMKernel(Kernel):
     def view(self, x: Pair) -> tuple[Array, Array, Array, Array]:
         covariates, response = x[0], x[1][None]
         known = ~jnp.isnan(response)
-        return covariates, jnp.where(known, response, 0), known, predictor(self.params, covariates)
+        return covariates, jnp.where(known, response, 0), known, predictor(self.params, covariates, self.family.basis)
 
     def log_prob(self, x: Tree) -> Array:
         _, response, known, eta = x
