@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxem.models.hmm.chunks import differentiable_scan, map_blocks, scan
 from jaxem.models.hmm.layout import Layout, is_shared, lanes_for_logs
 from jaxem.numerics.control import any_lane
+from jaxem.numerics.linalg import sum_rows
 from jaxem.numerics.pytree import Node, Tree, epsilon
 from jaxem.numerics.simplex import arg_max, softmax
 
@@ -65,19 +66,6 @@ def look_back(before: Array, table: Array) -> tuple[Array, Array]:
 def step_counts(marginals: Array, pairs: Array, begins: Array, weights: Array) -> Array:
     """(k + 1, k, t) each step's weighted counts, from its (k, t) q(z_t) and (k, k, t) q(z_t−1, z_t)."""
     return jnp.concatenate([jnp.where(begins, marginals, 0)[None], jnp.where(begins, 0, pairs)]) * weights
-
-
-def by_entry(function: Tree, table: Array, *inputs: Tree) -> Tree:
-    """`map_blocks` of a function whose first result is `step_counts`. Those are summed if all steps share the table."""
-    if not is_shared(table):
-        return map_blocks(function, *inputs)
-
-    def summed(*block: Tree) -> Tree:
-        counts, *others = function(*block)
-        return counts.sum(-1, keepdims=True), *others
-
-    counts, *others = map_blocks(summed, *inputs)
-    return counts.sum(0), *others
 
 
 # In logarithms.
@@ -136,16 +124,17 @@ def smooth_in_logs(trellis: Trellis, layout: Layout) -> Smoothed:
 
         return moved(smooth_in_logs(moved(trellis, layout, own), own), own, layout)
 
-    def count(before: Array, marginals: Array, step: Trellis) -> tuple[Array]:
-        return (step_counts(marginals, look_back(before, step.table)[0] * marginals, step.begins, step.weights),)
+    def count(before: Array, marginals: Array, step: Trellis) -> Array:
+        counts = step_counts(marginals, look_back(before, step.table)[0] * marginals, step.begins, step.weights)
+        return counts.sum(-1, keepdims=True) if is_shared(trellis.table) else counts
 
     ones = _ones(trellis, layout)
     before = differentiable_scan(_forward_in_logs, layout, False, 0 * ones, trellis)
     marginals = differentiable_scan(_backward_in_logs, layout, True, ones / k, (before, trellis))
-    counts = by_entry(count, trellis.table, before, marginals, trellis)[0]
+    counts = map_blocks(count, before, marginals, trellis)
     # Apart from the counts, so that a likelihood and its derivatives need no backward recursion.
     evidence = map_blocks(lambda *block: _filter_step(*block)[1], before, trellis)
-    return Smoothed(marginals, counts, evidence, before)
+    return Smoothed(marginals, counts.sum(0) if is_shared(trellis.table) else counts, evidence, before)
 
 
 # In probabilities.
@@ -170,6 +159,11 @@ def _total(values: Array) -> Array:
     return functools.reduce(operator.add, values) if len(values) <= _FEW_STATES else values.sum(0)
 
 
+def largest(values: Array) -> Array:
+    """The maximum over the first axis."""
+    return functools.reduce(jnp.maximum, values) if len(values) <= _FEW_STATES else values.max(0)
+
+
 def _times(matrix: Array, vectors: Array) -> Array:
     """(k, t) products of a (k, k, t or 1) matrix with (k, t) vectors."""
     if is_shared(matrix) and len(vectors) > _FEW_STATES:
@@ -184,7 +178,7 @@ def smooth_scaled(trellis: Trellis, layout: Layout) -> tuple[Smoothed, Array]:
     the posterior mass of the paths that pass through a floor bounds the error.
     """
     trellis = trellis.replace(table=jnp.exp(trellis.table), emission=jnp.exp(trellis.emission))
-    ones = _ones(trellis, layout)
+    ones, shared = _ones(trellis, layout), is_shared(trellis.table)
     k, floor = len(ones), 1e5 * float(jnp.finfo(ones.dtype).tiny)
 
     def predict(before: Array, step: Trellis) -> Array:
@@ -202,14 +196,19 @@ def smooth_scaled(trellis: Trellis, layout: Layout) -> tuple[Smoothed, Array]:
         before = jnp.where(past > 2 * floor, past, 0) * (1 / _total(past))
         present = predict(before, step) * step.emission
         scale = 1 / _total(present * future)
-        sources = jnp.concatenate([step.begins[None], jnp.where(step.begins, 0, before)]) * step.weights
+        first, moving = jnp.where(step.begins, step.weights, 0), before * jnp.where(step.begins, 0, step.weights)
         targets = future * scale * step.emission
-        counts = (sources @ targets.T)[..., None] if is_shared(step.table) else sources[:, None] * targets
-        return step.table * counts, present * future * scale, jnp.log(_total(present)), scale.sum()
+        if shared:
+            moves = sum_rows(moving[:, None] * targets) if k == 2 else moving @ targets.T  # too thin for a product
+            counts = jnp.concatenate([(targets @ first)[None], moves])[..., None]
+        else:
+            counts = jnp.concatenate([first[None], moving])[:, None] * targets
+        return counts, present * future * scale, jnp.log(_total(present)), scale.sum()
 
     past = scan(forward, ones, trellis, layout, slack=floor)
     future = scan(backward, ones, trellis, layout, slack=floor, reverse=True)
-    counts, marginals, evidence, scale = by_entry(combine, trellis.table, past, future, trellis)
+    counts, marginals, evidence, scale = map_blocks(combine, past, future, trellis, at_once=k <= _FEW_STATES)
+    counts = trellis.table * (counts.sum(0) if shared else counts)
     return Smoothed(marginals, counts, evidence, jnp.log(past)), 4 * k * floor * scale.sum() < epsilon(ones)
 
 
