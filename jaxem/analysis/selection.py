@@ -104,7 +104,7 @@ def select(
         if criterion == "icl" or not require_model(model, "select").has_values:
             require_components(model, "select by ICL" if criterion == "icl" else "select")
         require_criterion(model, criterion)
-    models, key = _on_the_same_steps(models), as_key(key, "select")
+    models, key = on_the_same_steps(models), as_key(key, "select")
     options = FitOptions.of(fit_options, "select")
     if not is_concrete((models, data, key, options)):
         raise ValueError("select returns a model, which is not an array. Call it outside jit, vmap and grad.")
@@ -123,7 +123,7 @@ def select(
     return Selection(models, results, table, criterion, best)
 
 
-def _on_the_same_steps(models: list[Any]) -> list[Any]:
+def on_the_same_steps(models: list[Any]) -> list[Any]:
     """Likelihoods can be compared only if they are conditional on the same first steps of each series."""
     histories = [model.family.history if model.num_components else 0 for model in models]
     if not (most := max(histories)):

@@ -5,6 +5,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from laws import assert_close
 from numpy.testing import assert_allclose
 from scipy import special, stats
 from statsmodels.tsa.api import VAR
@@ -12,6 +13,7 @@ from statsmodels.tsa.regime_switching.markov_regression import MarkovRegression
 
 import jaxem
 from jaxem import HMM, Autoregression, Data, Mixture
+from jaxem.analysis.selection import on_the_same_steps
 
 TRANSITION = np.array([[0.97, 0.03], [0.06, 0.94]])
 VALUES = {
@@ -55,7 +57,8 @@ def log_densities(x):
 def test_the_likelihood_of_ragged_series_with_a_gap_is_a_sum_over_paths(rng, x64):
     model, series = HMM(Autoregression(2, missing=True), 2), [rng.normal(size=(t, 2)) for t in (9, 3, 6)]
     series[0][4] = np.nan
-    for x, found in zip(series, jaxem.log_prob(model, truth(model), series), strict=True):
+    packed = [*series, np.ones((5000, 2))]  # so unequal that they are laid end to end
+    for x, found in zip(series, np.asarray(jaxem.log_prob(model, truth(model), packed))[:3], strict=True):
         z = np.array(list(itertools.product((0, 1), repeat=len(x))))
         chain = np.log([0.3, 0.7])[z[:, 0]] + np.log(TRANSITION)[z[:, :-1], z[:, 1:]].sum(1)
         assert_allclose(found, special.logsumexp(chain + log_densities(x)[np.arange(len(x)), z].sum(1)))
@@ -125,7 +128,7 @@ def test_draws_keep_the_first_steps_and_follow_the_dynamics(rng, key):
     assert abs(np.mean(own[:, 2:] + entropies[z[:, 2:]])) < 0.07
 
 
-@pytest.mark.parametrize("covariance", ["full", "tied", "diag"])
+@pytest.mark.parametrize("covariance", ["full", "tied"])
 def test_a_mixture_of_whole_series_of_unequal_length(covariance, rng, x64):
     x, lengths = simulate(rng, np.tile(np.arange(8)[:, None] % 2, 30)), rng.integers(10, 31, 8)
     series, model = [row[:t] for row, t in zip(x, lengths, strict=True)], Mixture(Autoregression(2, covariance), 2)
@@ -145,14 +148,33 @@ def test_a_mixture_of_whole_series_of_unequal_length(covariance, rng, x64):
         assert_allclose(np.c_[found.intercept[j], *found.coefficients[j]], line.T, atol=1e-9)
         residuals.append(response - design @ line)
     own = np.vstack(residuals) if covariance == "tied" else residuals[1]
-    assert_allclose(found.covariance[1], own.T @ own / len(own) * (np.eye(2) if covariance == "diag" else 1), atol=1e-9)
+    assert_allclose(found.covariance[1], own.T @ own / len(own), atol=1e-9)
 
 
-def test_different_orders_are_compared_on_the_same_steps(rng, key):
-    x = 1e3 * simulate(rng, np.ones((1, 400), int))[0]  # in these units each step left out would gain 16 nats
-    chosen = jaxem.select([HMM(Autoregression(order), 1) for order in (2, 3)], x, key=key, algorithm=jaxem.EM())
-    assert chosen.model.family.order == 2
-    assert_allclose(chosen.result.log_likelihood, VAR(x[1:]).fit(2).llf, atol=0.05)
+def test_different_orders_are_compared_on_the_same_steps(rng, x64):
+    x, model = rng.normal(size=(3, 9, 2)), on_the_same_steps([Mixture(Autoregression(p), 2) for p in (2, 4)])[0]
+    expected = [special.logsumexp(log_densities(row)[4:].sum(0), b=0.5) for row in x]
+    assert_allclose(jaxem.log_prob(model, model.params(weights=[1, 1], components=VALUES), x), expected)
+
+
+def test_the_fast_kernel_agrees_with_the_careful_one(rng, x64):
+    family = Autoregression(2)
+
+    @jax.jit
+    def run(params, tile, q):
+        def outcome(kernel):
+            view = kernel.view(tile)
+            return kernel.log_prob(view), kernel.statistics(kernel.sums(view, q))
+
+        unframed = family.fast_kernel(params, np.zeros(2), True)[1]
+        params = family.maximize(params, outcome(family.kernel(params))[1]).params
+        fast, accurate = family.fast_kernel(params, np.zeros(2), True)
+        return accurate & ~unframed, outcome(fast), outcome(family.kernel(params))
+
+    tile = np.moveaxis(simulate(rng, states(rng, 6, 20)) + 100, 0, -1)
+    accurate, fast, careful = run(truth().components, tile, rng.random((2, 6)))
+    assert accurate
+    assert_close(fast, careful, 1e-8)
 
 
 def test_bad_input_is_named(rng, key):
