@@ -9,8 +9,11 @@ from jaxem.numerics.linalg import each_matrix, matmul, matvec
 from jaxem.numerics.pytree import Node
 
 _NEGLIGIBLE = 1e-18  # a weight whose square, which derivatives divide by, would underflow
-_AGEING = (1.0, 1.0, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32, 0.0)
-"""The chance that a path moves on to the next class at each step of its stay in a regime. See `Dynamics.project`."""
+_AGEING = 6 * (1.0,) + 4 * (0.5,) + 4 * (0.25,)
+"""The chance that a path moves on to the next class at each step of its stay in a regime. See `Dynamics.project`.
+
+Half as many classes triple the error of the cdf after a jump in the level, and twice as many gain little.
+"""
 
 
 class Dynamics(Node):
@@ -60,7 +63,7 @@ class Dynamics(Node):
             transitions: (steps, k, k) probabilities.
         """
         (k, d, p), dtype = self.coefficients.shape, past.dtype
-        ageing = np.array([*_AGEING[: len(transitions) - 1][: len(_AGEING) - 1], 0.0, 0.0])
+        ageing = np.array([*_AGEING[: len(transitions) - 1], 0.0, 0.0])
         ages = len(ageing)
         stay, switch = np.diag(1 - ageing) + np.diag(ageing[:-1], 1), np.eye(ages)[[0] * ages]
         moves = jnp.asarray(np.where(np.eye(k, dtype=bool)[:, None, :, None], stay[:, None], switch[:, None]), dtype)
@@ -86,7 +89,11 @@ class Dynamics(Node):
             return (weights, means, covariances), (weights, past[None, :d] + means[:, :d], covariances[:, :d, :d])
 
         weights = jnp.pad(states[:, None], [(0, 0), (ages - 1, 0)]).reshape(-1)
-        start = weights, jnp.broadcast_to(past - origin, (k * ages, p)), jnp.zeros((k * ages, p, p), dtype)
+        start: tuple[Array, ...] = (
+            weights,
+            jnp.broadcast_to(past - origin, (k * ages, p)),
+            jnp.zeros((k * ages, p, p), dtype),
+        )
         return lax.scan(advance, start, transitions)[1]  # type: ignore[return-value]
 
 

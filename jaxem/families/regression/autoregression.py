@@ -28,12 +28,14 @@ class AutoregressionParams(Lines):
     @property
     def lines(self) -> Lines:
         k, order, d, _ = self.coefficients.shape
-        return Lines(**vars(self) | {"coefficients": self.coefficients.swapaxes(1, 2).reshape(k, d, order * d)})
+        coefficients = self.coefficients.swapaxes(1, 2).reshape(k, d, order * d)
+        return Lines(self.intercept, coefficients, self.log_scale, self.frame, self.slopes)
 
     @classmethod
     def like(cls, lines: Lines) -> "AutoregressionParams":
         k, d, p = lines.coefficients.shape
-        return cls(**vars(lines) | {"coefficients": lines.coefficients.reshape(k, d, p // d, d).swapaxes(1, 2)})
+        coefficients = lines.coefficients.reshape(k, d, p // d, d).swapaxes(1, 2)
+        return cls(lines.intercept, coefficients, lines.log_scale, lines.frame, lines.slopes)
 
 
 class Autoregression(LeastSquares, Recurrent):
@@ -92,7 +94,7 @@ class Autoregression(LeastSquares, Recurrent):
     def with_history(self, x: Tree, position: Array, dtype: Any) -> Lagged:
         if isinstance(x, Lagged):
             return x
-        steps = lagged(jnp.moveaxis(self.observe(x, dtype), 0, -1), self.order, self.history, position.T)
+        steps = lagged(jnp.moveaxis(_as_series(x, dtype), 0, -1), self.order, self.history, position.T)
         return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), steps)
 
     def dynamics(self, params: AutoregressionParams) -> Dynamics:
@@ -113,12 +115,7 @@ class Autoregression(LeastSquares, Recurrent):
     def observe(self, x: Tree, dtype: Any) -> Lagged | Array:
         if isinstance(x, Lagged):
             return x.replace(raw=as_matrix(x.raw, dtype, "Autoregression"))
-        if not isinstance(x, Array) or x.ndim not in (2, 3) or 0 in x.shape[1:]:
-            raise ValueError(
-                f"Autoregression needs n series, as (n, t, d) or (n, t), but got {jax.tree.map(jnp.shape, x)}. "
-                "For the regimes within one series, use it in an HMM."
-            )
-        return (x[:, :, None] if x.ndim == 2 else x).astype(dtype)
+        return _as_series(x, dtype)
 
     def faults(self, x: Lagged | Array) -> Faults:
         cells, steps = self.measured(x), self._steps(x)
@@ -202,6 +199,16 @@ class Autoregression(LeastSquares, Recurrent):
             )
         coefficients = coefficients.swapaxes(1, 2).reshape(*intercept.shape, -1)
         return AutoregressionParams.like(self.lines_of(intercept, coefficients, arrays[name], name, self.covariance))
+
+
+def _as_series(x: Tree, dtype: Any) -> Array:
+    """(n, t, d) floats."""
+    if not isinstance(x, Array) or x.ndim not in (2, 3) or 0 in x.shape[1:]:
+        raise ValueError(
+            f"Autoregression needs n series, as (n, t, d) or (n, t), but got {jax.tree.map(jnp.shape, x)}. "
+            "For the regimes within one series, use it in an HMM."
+        )
+    return (x[:, :, None] if x.ndim == 2 else x).astype(dtype)
 
 
 def _columns(x: Lagged | Array) -> int:

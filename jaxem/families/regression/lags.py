@@ -87,7 +87,8 @@ class CarefulKernel(SeriesKernel):
     lines: ResidualKernel
 
     def view_steps(self, window: Array, modelled: Array) -> Tree:
-        return self.lines.view(tuple(jnp.split(jnp.where(modelled, window, 0), [self.lines.whitening.shape[1]])))
+        past, step = jnp.split(jnp.where(modelled, window, 0), [self.lines.whitening.shape[1]])
+        return self.lines.view((past, step))
 
     def step_log_prob(self, view: Tree) -> Array:
         return self.lines.log_prob(view)

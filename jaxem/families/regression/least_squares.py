@@ -165,7 +165,7 @@ class LeastSquares(Family, Informed):
             jnp.broadcast_to(prior.strength, (k, 1 + p)),
             jnp.broadcast_to(prior.shape, (k,)),
             jnp.broadcast_to(prior.scale, shape).reshape(k, r),
-            (np.arange(k) < len(params.log_scale)).astype(params.intercept.dtype),
+            (jnp.arange(k) < len(params.log_scale)).astype(params.intercept.dtype),
         )
 
     def log_prior(self, params: Tree) -> Array | float:
@@ -212,7 +212,7 @@ class LeastSquares(Family, Informed):
         k, r, p = coefficients.shape
         if matrix.shape not in ((k, r, r), (r, r)):
             raise ValueError(f"{type(self).__name__} needs a {name} of shape {(k, r, r)}, but got {matrix.shape}.")
-        errors = from_matrices(self._structure(r), intercept, matrix, name == "cholesky")
+        errors: Any = from_matrices(self._structure(r), intercept, matrix, name == "cholesky")
         if is_concrete(matrix) and not np.isnan(matrix).any():  # NaN marks what `fixed` leaves free
             check_matrices(errors, matrix, name, structure)
         zeros = jnp.zeros((k, p), intercept.dtype)
