@@ -108,6 +108,10 @@ class Constraint(Node):
     is_diagonal: bool = static()
     is_uniform: bool = static()
 
+    @property
+    def is_free(self) -> bool:
+        return self.weights is None and self.covariance is None
+
     def free_weights(self, equation: Equation) -> Array:
         return jnp.ones(equation.weights.shape, bool) if self.weights is None else jnp.isnan(self.weights)
 

@@ -1,5 +1,7 @@
 """The M-step of a state-space model, and the metric in which algorithms measure its steps."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -7,11 +9,16 @@ from jaxem.models.state_space.equation import Constraint, Equation, solve_free
 from jaxem.models.state_space.params import StateSpaceParams
 from jaxem.models.state_space.passes import Sums
 from jaxem.numerics.linalg import diagonal, diagonal_matrix, matmul, matvec
-from jaxem.numerics.pytree import Node, epsilon
+from jaxem.numerics.pytree import Node, epsilon, tree_where
 
 # EM moves the initial mean by a share of the way to its maximum, and that share vanishes with the initial covariance.
 # Under `_STALLED` a Newton step takes its place, cut to `_DAMPING` since the offsets move at the same time.
 _STALLED, _DAMPING = 0.01, 0.8
+
+# For one sequence the initial covariance has its maximum at 0. There the likelihood is unbounded, since an emission
+# covariance that turns singular explains the first observation perfectly. A floor at this share of the transition
+# covariance bounds that gain to about 3 nats for each state variable, and costs a sound fit a few hundredths of one.
+_LEAST_SHARE = 0.003
 
 
 class Metric(Node):
@@ -55,20 +62,38 @@ def maximize(
     return old.replace(first=first, dynamics=dynamics, observation=observation)
 
 
+def at_floor(first: Equation, dynamics: Equation) -> Equation:
+    """The equation of the first state, with the least covariance that a fit to one sequence gives it."""
+    return dynamics.replace(weights=first.weights, log_scale=dynamics.log_scale + 0.5 * math.log(_LEAST_SHARE))
+
+
 def em_step(
     old: StateSpaceParams, constraints: list[Constraint], sums: Sums, centre: Array
 ) -> tuple[StateSpaceParams, Metric]:
-    """`maximize` with an initial mean that cannot stall, and the metric in which the step follows the gradient."""
-    new, steps, dim = maximize(old, constraints, sums.equations, centre), sums.equations[2][-1, -1], old.sizes.dim
-    count, factor, whitening = sums.equations[0][-1, -1], old.first.factor, old.first.whitening()
+    """`maximize` with care for a first state that is nearly certain; and the metric in which it follows the gradient."""
+    (first, dynamics, observation), dim = sums.equations, old.sizes.dim
+    count, steps, factor, whitening = first[-1, -1], observation[-1, -1], old.first.factor, old.first.whitening()
+    precision, is_tied = matmul(whitening.T, whitening), False
+    if constraints[0].is_free:
+        # On its floor the initial covariance is a multiple of the transition's, so the first state is evidence on
+        # both. It leaves the floor when the sequences start further apart than that.
+        scatter = first[:dim, :dim] - first[:dim, dim:] * first[dim:, :dim] / count
+        gaps = jnp.where(old.dynamics.is_noisy, old.first.log_scale - at_floor(old.first, old.dynamics).log_scale, 0)
+        spreads = jnp.sum(precision * scatter) > count * old.first.is_noisy.sum() * (1 + 256 * epsilon(first))
+        is_tied = jnp.all(jnp.abs(gaps) < 0.01) & ~spreads
+        excess = jnp.where(is_tied, scatter - count * old.first.covariance, 0) / _LEAST_SHARE
+        dynamics += jnp.pad(excess, (0, len(dynamics) - dim))
+    new = maximize(old, constraints, (first, dynamics, observation), centre)
+    initial = tree_where(is_tied, at_floor(new.first, new.dynamics), new.first)
+
     information, free = sums.information / _DAMPING, constraints[0].free_weights(old.first)[:, 0]
-    stalls = jnp.any(jnp.sum(factor * matmul(sums.information, factor), 0) < _STALLED * count)
+    stalls = is_tied | jnp.any(jnp.sum(factor * matmul(sums.information, factor), 0) < _STALLED * count)
     step = solve_free(information, sums.score, free, 64 * epsilon(centre) * diagonal(information))
-    mean = jnp.where(stalls, old.first.weights + step[:, None], new.first.weights)
-    information = jnp.where(stalls, information, count * matmul(whitening.T, whitening))
+    initial = initial.replace(weights=jnp.where(stalls, old.first.weights + step[:, None], initial.weights))
     sizes = dim, dim, old.sizes.columns
     moments = tuple(part[size:, size:] / steps for part, size in zip(sums.equations, sizes, strict=True))
-    return new.replace(first=new.first.replace(weights=mean)), Metric(moments, centre, information / steps)
+    metric = Metric(moments, centre, jnp.where(stalls, information, count * precision) / steps)
+    return new.replace(first=initial), metric
 
 
 def rounding_error(params: StateSpaceParams, sums: Sums, centre: Array, log_likelihood: Array) -> Array:

@@ -17,15 +17,16 @@ from jax import Array, lax
 from jaxem.data.arrays import Data
 from jaxem.models.state_space.equation import Constraint, solve_free
 from jaxem.models.state_space.layout import split
+from jaxem.models.state_space.m_step import at_floor
 from jaxem.models.state_space.params import StateSpaceParams
 from jaxem.numerics.control import across
 from jaxem.numerics.linalg import diagonal, diagonal_matrix, each_matrix
+from jaxem.numerics.pytree import tree_where
 
 _STEPS, _SHORTEST = 2**20, 64  # time steps to read in all, and of each sequence
 _WINDOW, _WINDOW_CELLS = 10, 48  # the most steps and cells in a window, unless the state needs more
 _RIDGE = 1e-4  # of the variance of a standardised column
 _DECAY = 0.3  # of a step's weight against that of the one before, for principal components of the present
-_KNOWN_START = 1e-6  # of the transition variance: the initial variance of a single sequence, whose maximum is at 0
 
 
 class _Series(NamedTuple):
@@ -173,8 +174,6 @@ def _arranged(
         scale[:, None] * emission,
         jnp.zeros_like(series.coefficients, shape=(dim, series.coefficients.shape[1])),
     )
-    is_known = (series.sequences == 1) & (initial.weights is None)
-    spread = jnp.where(is_known, _KNOWN_START * innovation, spread)
     values = [
         ((level + first)[:, None], spread),
         (jnp.column_stack([transition, inputs, level - transition @ level]), innovation),
@@ -183,12 +182,12 @@ def _arranged(
             scale[:, None] * residual * scale,
         ),
     ]
-    return StateSpaceParams(
-        *(
-            c.factored(weights, cov, _RIDGE * diagonal(cov))
-            for c, (weights, cov) in zip(constraints, values, strict=True)
-        )
+    start, *others = (
+        c.factored(weights, cov, _RIDGE * diagonal(cov)) for c, (weights, cov) in zip(constraints, values, strict=True)
     )
+    if initial.is_free:  # for one sequence its covariance would only crawl towards the floor
+        start = tree_where(series.sequences == 1, at_floor(start, others[0]), start)
+    return StateSpaceParams(start, *others)
 
 
 def _part(fixed: Array | None, like: Array, first: int = 0) -> Array:
