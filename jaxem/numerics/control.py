@@ -59,7 +59,7 @@ def in_own_settings(function: F) -> F:
 
 def on_cpu() -> bool:
     """Whether the default device is a CPU. `jit` traces a function anew when that device changes."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     return (jax.default_backend() if chosen is None else getattr(chosen, "platform", chosen)) == "cpu"
 
 
@@ -68,7 +68,7 @@ def device_of(tree: Tree) -> contextlib.AbstractContextManager[Any]:
     if jax.default_backend() != "cpu":  # else there is no other kind
         for leaf in jax.tree.leaves(tree):
             if isinstance(leaf, Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
-                own = next(iter(leaf.sharding.addressable_devices))
+                own: Any = next(iter(leaf.sharding.addressable_devices))
                 return contextlib.nullcontext() if (own.platform == "cpu") == on_cpu() else jax.default_device(own)
     return contextlib.nullcontext()
 
@@ -166,7 +166,9 @@ def fetch(tree: T) -> T:
 
 def on_device(tree: T) -> T:
     """The inverse of `fetch`."""
-    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jax.device_put(leaf), tree)
+    leaves, structure = jax.tree.flatten(tree)
+    moved = iter(jax.device_put([leaf for leaf in leaves if not isinstance(leaf, Array)]))  # one call is far quicker
+    return structure.unflatten([leaf if isinstance(leaf, Array) else next(moved) for leaf in leaves])
 
 
 def repeat(xp: Any, goes_on: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
