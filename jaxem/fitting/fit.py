@@ -311,7 +311,7 @@ def solve(problem: Problem, start: Tree, plan: Plan, method: str | None, restart
     elif restarts is None and model.num_components:
         outcome = search(problem, plan, method)
     else:
-        outcome = restart(problem, plan, method, restarts or model.num_starts)
+        outcome = restart(problem, plan, method, restarts)
     if plan.progress:
         show_end(outcome.energy, problem.rows)
     return outcome.result

@@ -166,6 +166,11 @@ class Model(Node):
         return 8
 
     @property
+    def agreeing_starts(self) -> int:
+        """Those runs stop early once this many have reached the best maximum so far."""
+        return self.num_starts
+
+    @property
     def can_widen(self) -> bool:
         """Whether the model can be given idle components, so that several sizes share one compiled fit."""
         return False

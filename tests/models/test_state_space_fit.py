@@ -67,5 +67,6 @@ def test_select_finds_the_dynamics_unaided(rng, key):
     models = [StateSpace(dim, fixed={"emission_covariance": "diagonal"}) for dim in (1, 2)]
     best = jaxem.select(models, x, key=key)
     roots = np.linalg.eigvals(best.result.params.transition)
-    assert best.model.dim == 2 and best.result.converged and np.ptp(best.result.runs.log_likelihood) < 0.05
+    assert best.model.dim == 2 and best.result.converged and np.ptp(best.result.runs.log_likelihood[:3]) < 0.05
+    assert np.all(best.result.runs.status[3:] == jaxem.Status.DROPPED)  # three runs agreed
     assert np.allclose(np.abs(roots), 0.95, atol=0.02) and np.allclose(np.abs(np.angle(roots)), 0.3, atol=0.02)

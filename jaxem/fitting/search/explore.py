@@ -16,7 +16,7 @@ from jaxem.fitting.search.pruning import ordered, prune
 from jaxem.fitting.search.settings import Effort
 from jaxem.fitting.search.swaps import merge_costs, rank, swap
 from jaxem.numerics.control import branch, choose, compiled, fetch, placeholder, repeat
-from jaxem.numerics.pytree import Node, Tree, same_structure
+from jaxem.numerics.pytree import Node, Tree, epsilon, same_structure
 from jaxem.protocols.model import Model
 
 
@@ -191,9 +191,10 @@ def _logged(xp: Any, runs: Runs, number: Any, entry: Runs) -> Runs:
     )
 
 
-def restart(problem: Problem, plan: Plan, method: str | None, count: int) -> Outcome:
-    """The best of `count` runs on all rows, each to its end."""
+def restart(problem: Problem, plan: Plan, method: str | None, count: int | None) -> Outcome:
+    """The best of `count` runs on all rows, each to its end. For None, of as many as the model asks for."""
     model, xp = problem.model, problem.xp
+    count, enough = (model.num_starts, model.agreeing_starts) if count is None else (count, count)
     if not model.num_components:
 
         def run_one(number: Any) -> Candidate:
@@ -213,10 +214,17 @@ def restart(problem: Problem, plan: Plan, method: str | None, count: int) -> Out
         new = run_one(number)
         return better(new, best)[0], _logged(xp, runs, number, new.entry), number + 1
 
+    def goes_on(state: tuple[Any, Runs, Any]) -> Any:
+        found = xp.where(state[1].flaw == Flaw.SOUND.value, state[1].log_likelihood, -np.inf)
+        least = (
+            found.max() - settings.SAME_MAXIMUM - 4 * epsilon(found.dtype) * abs(xp.nan_to_num(found.max(), neginf=0))
+        )
+        return (state[2] < count) & (xp.sum(found > least) < enough)
+
     zero = xp.zeros((), np.int32)
     unrun = None if xp is np else placeholder(jax.eval_shape(run_one, zero)).forgotten()
     first: tuple[Any, Runs, Any] = unrun, _no_runs(problem, count), zero
-    best, runs, _ = repeat(xp, lambda state: state[2] < count, attempt, first)
+    best, runs, _ = repeat(xp, goes_on, attempt, first)
     return best.outcome.replace(result=best.outcome.result.replace(runs=runs))
 
 

@@ -17,6 +17,7 @@ MOST_REPAIRS = 70  # and one for each component
 MANY_COMPONENTS = 11  # from here on every start has faults, so repairs and swaps pay better than more starts
 FEW_REPAIRS, FEW_REPAIRS_OF_SAMPLE = 12, 3  # failed repairs in a row that end the search, with many components
 CONFIRMING_HITS = 3  # starts that must agree for the search to halve its effort
+SAME_MAXIMUM = 0.1  # nats between two restarts that count as agreeing
 FEW_OBSERVATIONS = 500
 RACE_STEPS = 12  # for a run that will be finished later if it wins
 RACE_TOLERANCE = 0.3  # nats, on the rows that such a run sees

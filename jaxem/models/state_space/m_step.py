@@ -70,7 +70,7 @@ def at_floor(first: Equation, dynamics: Equation) -> Equation:
 def em_step(
     old: StateSpaceParams, constraints: list[Constraint], sums: Sums, centre: Array
 ) -> tuple[StateSpaceParams, Metric]:
-    """`maximize` with care for a first state that is nearly certain; and the metric in which it follows the gradient."""
+    """`maximize`, with care for a first state that is nearly certain; and the metric of that step."""
     (first, dynamics, observation), dim = sums.equations, old.sizes.dim
     count, steps, factor, whitening = first[-1, -1], observation[-1, -1], old.first.factor, old.first.whitening()
     precision, is_tied = matmul(whitening.T, whitening), False

@@ -120,6 +120,10 @@ class StateSpace(Model):
 
     @property
     def num_starts(self) -> int:
+        return 12
+
+    @property
+    def agreeing_starts(self) -> int:
         return 3
 
     def _constraints(self, params: StateSpaceParams) -> list[Constraint]:
