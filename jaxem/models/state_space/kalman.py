@@ -104,7 +104,7 @@ def _over_time(step: Callable[[T, Any], tuple[T, Any]], carry: T, xs: Tree, reve
 
     def visit(carry: T, now: dict[int, Array]) -> tuple[T, Any]:
         return step(
-            carry, structure.unflatten(now[i] if i in now else leaf[..., 0, :] for i, leaf in enumerate(leaves))
+            carry, jax.tree.unflatten(structure, [now.get(i, leaf[..., 0, :]) for i, leaf in enumerate(leaves)])
         )
 
     carry, outputs = lax.scan(visit, carry, varying, reverse=reverse)
@@ -136,7 +136,7 @@ class Kalman:
         (factor, memory), m, q = carry, self.dim, len(loading)
         mapped = product(_stacked([loading, self.transition], 0), jnp.concatenate([factor, memory], 1))
         y, state = jnp.split(mapped, [q])
-        rows = [  # each as a function of ξ, ν and ω
+        parts = [  # each as a function of ξ, ν and ω
             (y[:, :m], 1, 0),
             (state[:, :m], 0, self.noise),
             (0, 1, 0),
@@ -149,7 +149,7 @@ class Kalman:
             return entry * jnp.eye(height, width, dtype=factor.dtype)[..., None] if isinstance(entry, int) else entry
 
         heights = q, m, q, m, m, m
-        rows = [_stacked(list(map(block, row, [h] * 3, (m, q, m))), 1) for row, h in zip(rows, heights, strict=True)]
+        rows = [_stacked(list(map(block, row, [h] * 3, (m, q, m))), 1) for row, h in zip(parts, heights, strict=True)]
         coordinates, rest = orthogonalize(_stacked(rows, 0), q + m)
         innovation, following, noise, others = jnp.split(coordinates, [q, q + m, 2 * q + m])
         whitening = transposed(noise[:, :q])  # as ν enters y with the identity, its covariance with ε is that inverse

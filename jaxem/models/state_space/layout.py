@@ -175,11 +175,11 @@ def with_shortcuts(function: Callable[..., T], *args: Tree) -> T:
 
         def of_moving(values: dict[int, Array]) -> T:
             return function(
-                *structure.unflatten(values.get(i, leaf) for i, leaf in enumerate(primals)), shortcuts=False
+                *jax.tree.unflatten(structure, [values.get(i, leaf) for i, leaf in enumerate(primals)]), shortcuts=False
             )
 
         return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
 
-    quick = jax.custom_jvp(lambda *leaves: function(*structure.unflatten(leaves), shortcuts=True))
+    quick = jax.custom_jvp(lambda *leaves: function(*jax.tree.unflatten(structure, leaves), shortcuts=True))
     quick.defjvp(in_own_settings(differentiate), symbolic_zeros=True)
     return quick(*leaves)

@@ -73,7 +73,7 @@ def em_step(
     """`maximize`, with care for a first state that is nearly certain; and the metric of that step."""
     (first, dynamics, observation), dim = sums.equations, old.sizes.dim
     count, steps, factor, whitening = first[-1, -1], observation[-1, -1], old.first.factor, old.first.whitening()
-    precision, is_tied = matmul(whitening.T, whitening), False
+    precision, is_tied = matmul(whitening.T, whitening), jnp.array(False)
     if constraints[0].is_free:
         # On its floor the initial covariance is a multiple of the transition's, so the first state is evidence on
         # both. It leaves the floor when the sequences start further apart than that.

@@ -239,7 +239,7 @@ class StateSpace(Model):
     def _checked(self, q: Tree, rows: Series) -> GaussianPaths:
         n, t, m = rows.size, rows.length, self.dim
         expected = {"mean": (n, t, m), "covariance": (n, t, m, m), "cross_covariance": (n, t - 1, m, m)}
-        parts = {name: q.get(name) if isinstance(q, Mapping) else getattr(q, name, None) for name in expected}
+        parts: Any = {name: q.get(name) if isinstance(q, Mapping) else getattr(q, name, None) for name in expected}
         if (found := {name: None if part is None else jnp.shape(part) for name, part in parts.items()}) != expected:
             raise ValueError(f"A StateSpace's q must have the parts {expected}, as from e_step, but has {found}.")
         return cast(GaussianPaths(**parts), rows.dtype)

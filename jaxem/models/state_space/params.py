@@ -175,7 +175,7 @@ def read_fixed(fixed: Any, dim: int) -> tuple[dict[str, Array], Pattern]:
             return name in values and values[name].ndim < 2
         return not np.any(known[name][~np.eye(len(known[name]), dtype=bool)])
 
-    def free_rows(name: str) -> np.ndarray:
+    def free_rows(name: str) -> Any:
         free = np.isnan(known[name]) if name in known else np.asarray(name not in values)
         return free.any(1) if free.ndim == 2 else free
 

@@ -157,7 +157,9 @@ class Passes(Node):
         def entropies(covariance: Array, weights: Array, equation: Equation) -> Array:
             identity, m = jnp.eye(covariance.shape[-1], dtype=covariance.dtype), len(equation.lower)
             covariance = jnp.where(weights[..., None, None] > 0, covariance, identity)
-            log_scale = Equation.of(identity, covariance, floor=jnp.finfo(identity.dtype).tiny).log_scale[..., -m:]
+            log_scale = Equation.of(identity, covariance, floor=jnp.asarray(jnp.finfo(identity.dtype).tiny)).log_scale[
+                ..., -m:
+            ]
             return jnp.sum(weights * jnp.where(equation.is_noisy, log_scale + _ENTROPY, 0).sum(-1))
 
         pairs = jnp.block([[q.covariance[:, :-1], q.cross_covariance.mT], [q.cross_covariance, q.covariance[:, 1:]]])

@@ -21,14 +21,14 @@ def count_params(params: StateSpaceParams, constraints: list[Constraint]) -> Arr
     dim, dtype, rng = params.sizes.dim, params.first.lower.dtype, np.random.default_rng(0)
     pairs = list(zip(constraints, params.equations, strict=True))
     free = [(c.free_weights(equation), c.free_covariance(equation)) for c, equation in pairs]
-    count = sum(weights.sum() + jnp.tril(covariance).sum() for weights, covariance in free)
+    count = jnp.stack([weights.sum() + jnp.tril(covariance).sum() for weights, covariance in free]).sum()
     if all(c.weights is None for c in constraints) and all(c.covariance is None for c in constraints[:2]):
         return count - dim * (dim + 1)
 
     # The free entries get generic values, so that the count is that of the model and not of one fit.
     def generic(fixed: Array | None, like: Array, is_symmetric: bool = False) -> Array:
-        values = rng.normal(size=like.shape)
-        values = jnp.asarray(values + values.T if is_symmetric else values, dtype)
+        draws = rng.normal(size=like.shape)
+        values = jnp.asarray(draws + draws.T if is_symmetric else draws, dtype)
         return values if fixed is None else jnp.where(jnp.isnan(fixed), values, fixed)
 
     (first, spread), (dynamics, noise), (observation, _) = (
