@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxem.algorithms.default import default_algorithm
+from jaxem.algorithms.quasi_newton import QuasiNewton
 from jaxem.fitting.driver import Outcome, Plan, Start, drive, finish
 from jaxem.fitting.lanes import side_by_side
 from jaxem.fitting.result import Flaw, Runs, Status
@@ -16,7 +17,7 @@ from jaxem.fitting.search.pruning import ordered, prune
 from jaxem.fitting.search.settings import Effort
 from jaxem.fitting.search.swaps import merge_costs, rank, swap
 from jaxem.numerics.control import branch, choose, compiled, fetch, placeholder, repeat
-from jaxem.numerics.pytree import Node, Tree, same_structure
+from jaxem.numerics.pytree import Node, Tree, epsilon, same_structure
 from jaxem.protocols.model import Model
 
 
@@ -69,6 +70,9 @@ def search(problem: Problem, plan: Plan, method: str | None) -> Outcome:
         wanted = plan.max_steps >= settings.RACE_STEPS
         if effort.sample is not None and problem.k >= settings.MANY_COMPONENTS:
             best = swap(problem, sample, sample.rows, best, race, wanted)
+        if effort.sample is not None and isinstance(plan.algorithm, QuasiNewton) and model.exact:
+            # All rows then need only the last run's compiled loop. Its step takes one pass, and Squarem's three.
+            race = race.replace(algorithm=plan.algorithm, max_steps=3 * race.max_steps)
         best = swap(problem, sample, rows, best, race, wanted)
     if effort.race:
         params = ordered(model, best.params) if prunes else best.params
@@ -191,9 +195,10 @@ def _logged(xp: Any, runs: Runs, number: Any, entry: Runs) -> Runs:
     )
 
 
-def restart(problem: Problem, plan: Plan, method: str | None, count: int) -> Outcome:
-    """The best of `count` runs on all rows, each to its end."""
+def restart(problem: Problem, plan: Plan, method: str | None, count: int | None) -> Outcome:
+    """The best of `count` runs on all rows, each to its end. For None, of as many as the model asks for."""
     model, xp = problem.model, problem.xp
+    count, enough = (model.num_starts, model.agreeing_starts) if count is None else (count, count)
     if not model.num_components:
 
         def run_one(number: Any) -> Candidate:
@@ -213,10 +218,17 @@ def restart(problem: Problem, plan: Plan, method: str | None, count: int) -> Out
         new = run_one(number)
         return better(new, best)[0], _logged(xp, runs, number, new.entry), number + 1
 
+    def goes_on(state: tuple[Any, Runs, Any]) -> Any:
+        found = xp.where(state[1].flaw == Flaw.SOUND.value, state[1].log_likelihood, -np.inf)
+        least = (
+            found.max() - settings.SAME_MAXIMUM - 4 * epsilon(found.dtype) * abs(xp.nan_to_num(found.max(), neginf=0))
+        )
+        return (state[2] < count) & (xp.sum(found > least) < enough)
+
     zero = xp.zeros((), np.int32)
     unrun = None if xp is np else placeholder(jax.eval_shape(run_one, zero)).forgotten()
     first: tuple[Any, Runs, Any] = unrun, _no_runs(problem, count), zero
-    best, runs, _ = repeat(xp, lambda state: state[2] < count, attempt, first)
+    best, runs, _ = repeat(xp, goes_on, attempt, first)
     return best.outcome.replace(result=best.outcome.result.replace(runs=runs))
 
 
