@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem.data.arrays import as_arrays, as_data
+from jaxem.data.arrays import Data, as_arrays
 from jaxem.entry import is_false
 from jaxem.numerics.control import compiled
 
@@ -30,7 +30,7 @@ def are_frequencies(weights: Array) -> Array:
 
 def require_frequencies(data: Any, user: str, advice: str = "") -> None:
     """Raise `ValueError` for concrete weights that cannot be counts. For traced ones, give NaN by `are_frequencies`."""
-    if (weights := as_data(data).weights) is None:
+    if not isinstance(data, Data) or (weights := data.weights) is None:
         return
     if (weights := as_arrays(weights, "weights")).size and is_false(are_frequencies(weights)):
         raise ValueError(

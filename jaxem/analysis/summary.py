@@ -14,7 +14,7 @@ from jaxem.analysis.entries import entries, plain_entries
 from jaxem.analysis.errors import METHODS, standard_errors
 from jaxem.analysis.frequencies import are_frequencies, require_frequencies
 from jaxem.analysis.table import Table, describe
-from jaxem.data.arrays import as_data
+from jaxem.data.arrays import Data, as_data
 from jaxem.data.names import names_in
 from jaxem.data.rows import Rows
 from jaxem.entry import call, matched
@@ -86,7 +86,7 @@ def _of_values(model: Any, params: Tree, data: Any, method: str | None) -> Summa
     errors = values if method is None else jax.device_get(standard_errors(model, params, data, method=method))
     estimates = [
         {"name": name, "estimate": value, "error": method and error}
-        for name, value, error in plain_entries(values, errors, params.value_names, as_data(data))
+        for name, value, error in plain_entries(values, errors, params.value_names, _with_columns(data))
     ]
     return Summary(describe(model), Table([_fit_row(scores, counted, ("aic", "bic"))]), Table(), Table(estimates))
 
@@ -109,13 +109,13 @@ def _of_components(model: Any, params: Tree, data: Any, method: str | None) -> S
     components = [{"component": j, "share": float(shares[j]), "size": float(sizes[j])} for j in range(k)]
     estimates = [
         {"component": entry.component, "name": entry.name, "estimate": entry.value, "error": method and entry.error}
-        for entry in entries(model, values, errors, as_data(data))
+        for entry in entries(model, values, errors, _with_columns(data))
     ]
     if model.is_variational:
         laws, used = jax.device_get(call(_posterior, model, params, data))
         for name, p in _CREDIBLE.items():
             ends = jax.tree.map(lambda law, p=p: law.quantile(p), laws, is_leaf=is_law)
-            for row, entry in zip(estimates, entries(model, values, ends, as_data(data)), strict=True):
+            for row, entry in zip(estimates, entries(model, values, ends, _with_columns(data)), strict=True):
                 row[name] = entry.error
         components, estimates = ([row for row in rows if used[row["component"]]] for rows in (components, estimates))
         entropy = float(entropy) / (n * math.log(len(components))) if len(components) > 1 else 0.0
@@ -126,6 +126,11 @@ def _of_components(model: Any, params: Tree, data: Any, method: str | None) -> S
 
 def _posterior(model: Any, params: Tree, rows: Rows) -> tuple[Values, Array]:
     return model.laws(params), model.used(params)
+
+
+def _with_columns(data: Any) -> Data:
+    """Data that name the columns. In a list of sequences, the first does."""
+    return as_data(data[0] if isinstance(data, list) else data)
 
 
 def _num_states(model: ComponentModel) -> int:

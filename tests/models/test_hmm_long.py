@@ -153,6 +153,7 @@ def test_very_unequal_sequences_are_packed_and_agree_with_hmmlearn(rng):
     q, path = jax.device_get((jaxem.e_step(MODEL, params, data), jaxem.predict(MODEL, params, data)))
     marginals = peer.predict_proba(np.concatenate(sequences), lengths)
     assert_allclose(jaxem.log_prob(MODEL, params, data), list(map(peer.score, sequences)), rtol=1e-5)
+    assert_allclose(jaxem.aic(MODEL, params, sequences), 28 - 2 * peer.score(x.astype(float), lengths), rtol=1e-5)
     assert_allclose(q.marginals[real], marginals, atol=1e-4)
     assert_array_equal(path[real], peer.predict(np.concatenate(sequences), lengths))
     assert np.all(path[~real] == -1) and not q.pairs[~real[:, 1:]].any()
