@@ -106,8 +106,8 @@ def _of_components(model: Any, params: Tree, data: Any, method: str | None) -> S
     fit = _fit_row(scores, counted, CRITERIA)
     choices = k - model.k + int(model.active[:k].sum())  # a background counts, and what only pads k does not
     fit["relative_entropy"] = max(1 - float(entropy) / (n * math.log(choices)), 0.0) if choices > 1 else 1.0
-    components = [{"component": j, "share": float(shares[j]), "size": float(sizes[j])} for j in range(k)]
-    estimates = [
+    components: Any = [{"component": j, "share": float(shares[j]), "size": float(sizes[j])} for j in range(k)]
+    estimates: Any = [
         {"component": entry.component, "name": entry.name, "estimate": entry.value, "error": method and entry.error}
         for entry in entries(model, values, errors, as_data(data))
     ]

@@ -344,6 +344,7 @@ def _init(model: Model, data: Data, key: Array, method: str | None, layout: Layo
 
 def require_enough(model: Any, problem: Problem) -> None:
     """A start needs a row for each component."""
+    model.check_size(problem.rows)
     if not model.num_components or problem.rows.axis_name is not None:
         return
     n, family = problem.size, model.family

@@ -381,6 +381,9 @@ class Model(Node):
         """A user's parameters, with anything that they may leave to the data."""
         return params
 
+    def check_size(self, rows: Any) -> None:
+        """Raise `ValueError` if the data are known to be too few for a start."""
+
     def numbered_start(self, rows: Any, key: Array, number: Array) -> Tree:
         """The start of a fit's run of this number, from 0. By default the runs differ only in their keys."""
         return self.start(rows, jax.random.fold_in(key, number))

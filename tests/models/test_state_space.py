@@ -151,6 +151,8 @@ def test_bad_data(key):
         jaxem.log_prob(model, params, np.ones((9, 3)))
     with pytest.raises(ValueError, match="take 1 inputs a step"):
         jaxem.sample(model, params, 2, key=key, given=5)
+    with pytest.raises(ValueError, match=r"3 time steps of 40 columns.*transpose"):
+        jaxem.fit(model, np.ones((3, 40)), key=key)
     with pytest.raises(ValueError, match="no gate"):
         jaxem.fit(model, Data(np.ones(9), gate=np.ones(9)), key=key)
     with pytest.raises(ValueError, match="needs a model with components"):

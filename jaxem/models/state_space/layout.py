@@ -1,7 +1,7 @@
 """Sequences laid out for the Kalman recursions, and loops that skip their padding.
 
 A *tile* is some sequences of similar length, side by side on the last axis. A *block* is some successive steps of a
-tile. A pass stops at the last block that a tile's longest sequence reaches, so it costs about the total length.
+tile. A pass stops at the last block that a tile's longest sequence reaches, so later padding is only copied.
 """
 
 import functools
@@ -143,7 +143,7 @@ def entry(tree: T, index: Any) -> T:
 
 
 def buffers(like: T, length: int) -> T:
-    """Room for `length` of these. Memory that is never written costs nothing."""
+    """Room for `length` of these, which may hold anything."""
     return jax.tree.map(lambda leaf: lax.empty((length, *leaf.shape), leaf.dtype), like)
 
 

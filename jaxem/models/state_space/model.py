@@ -34,7 +34,7 @@ from jaxem.models.state_space.passes import GaussianPaths, Passes, Sums
 from jaxem.models.state_space.start import subspace_start
 from jaxem.models.state_space.symmetry import count_params
 from jaxem.numerics.checks import Faults, any_in_row, as_matrix, check_names, positive_integer
-from jaxem.numerics.control import across, compiled
+from jaxem.numerics.control import across, compiled, is_concrete
 from jaxem.numerics.linalg import diagonal, unit_lower
 from jaxem.numerics.pytree import Tree, cast, float_type, static
 from jaxem.protocols.family import Values
@@ -310,6 +310,18 @@ class StateSpace(Model):
 
     def start(self, rows: Any, key: Array) -> Tree:
         return self.numbered_start(rows, key, jnp.int32(0))
+
+    def check_size(self, rows: Any) -> None:
+        """With no more steps than regressors and correlated columns, some covariance must turn singular."""
+        sizes = self._sizes(rows)
+        is_full = not self.pattern.constraints(self.fixed or {}, sizes, rows.dtype)[2].is_diagonal
+        least = sizes.dim + sizes.inputs + 2 + (sizes.columns if is_full else 1)
+        if is_concrete(rows.count) and 0 < (steps := int(rows.count)) < least:
+            raise ValueError(
+                f"The data have {steps} time steps of {sizes.columns} columns, but this model needs {least}. Steps go "
+                "in rows; if they are in columns, transpose the array. For many columns, pass "
+                'fixed={"emission_covariance": "diagonal"}.'
+            )
 
     def numbered_start(self, rows: Any, key: Array, number: Array) -> Tree:
         constraints = self.pattern.constraints(self.fixed or {}, self._sizes(rows), rows.dtype)
