@@ -10,22 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from dynamax.linear_gaussian_ssm import LinearGaussianSSM
 from statsmodels.tsa.statespace.dynamic_factor_mq import DynamicFactorMQ
+from threadpoolctl import threadpool_limits
 
 import jaxem
 from benchmarks.timing import per_iteration, seconds, table, warm
 
 # Sequences, steps, columns, state variables, and the share of missing cells.
 GRID = [
-    (1, 10_000, 1, 1, 0),
-    (1, 10_000, 10, 4, 0),
-    (1, 2_000, 50, 10, 0),
-    (1, 10_000, 10, 4, 0.1),
+    (1, 5_000, 10, 4, 0),
+    (1, 5_000, 10, 4, 0.1),
     (1_000, 50, 2, 2, 0),
     (1_000, 100, 10, 4, 0),
 ]
-TO_OPTIMUM = [(1, 5_000, 10, 3, 0), (500, 50, 10, 3, 0)]
+TO_OPTIMUM = [GRID[0], GRID[3]]
 NEAR = 0.1  # nats from the optimum
-PATIENCE = 6  # seconds for a peer to get there
+PATIENCE = 4  # seconds for a peer to get there
 
 FIRST_FIT = """
 import time, jax, jaxem, numpy as np
@@ -94,7 +93,7 @@ def statsmodels_step(x, m):
 
 def one_step(peer, x, m):
     step, start = peer(x, m)
-    return warm(lambda: step(start), 2)
+    return warm(lambda: step(start), 3)
 
 
 def name_of(n, length, d, m, missing):
@@ -139,6 +138,7 @@ def first_fit():
 
 def main(grid=GRID, optimum=TO_OPTIMUM):
     warnings.simplefilter("ignore")
+    threadpool_limits(1, "blas")  # on matrices this small, its threads only slow the peers down
     header = ["sequences", "jaxem", "dynamax", "statsmodels", "ratio to the faster", "target"]
     table("One iteration of a state-space model on float32 data, ms", header, iterations(grid))
     print("\nstatsmodels fits one sequence in float64, with a diagonal emission noise. dynamax takes no missing cells.")

@@ -23,8 +23,8 @@ T = TypeVar("T")
 # A block should repay the start of its kernels and fit a cache. A tile of long sequences may hold short ones too,
 # which then cost as much as the long ones, so it is narrow.
 _BLOCK, _SHORTEST_BLOCK = 1024, 32  # time steps in all, and of one sequence
-_TILE, _NARROWEST = 2**16, 16  # time steps in all, and sequences
-_WIDEST = 2**12  # cells in one step of a tile
+_TILE, _NARROWEST, _WIDEST = 2**16, 16, 256  # time steps in all, and sequences
+_CELLS = 2**13  # in one step of a tile
 _ROOM = 2**24  # numbers that a tile may hold between the filter and the smoother
 _ON_ACCELERATORS = 64  # times as much of each
 
@@ -76,8 +76,8 @@ class Tiles(Node):
     def of(cls, data: Data, dim: int, missing: bool) -> "Tiles":
         """The data, for passes with this many state variables."""
         (n, length, columns), more = split(data.x)[1].shape, 1 if on_cpu() else _ON_ACCELERATORS
-        cells, stored = columns + dim, 2 * dim + (12 * dim**2 if missing else 0)
-        width = max(min(_TILE // length, _WIDEST // (cells * dim if missing else cells)), _NARROWEST)
+        stored = 2 * dim + (12 * dim**2 if missing else 0)
+        width = max(min(_TILE // length, _WIDEST, _CELLS // (columns * dim if missing else columns)), _NARROWEST)
         width = min(width, max(_ROOM // (length * stored), 1)) * more
         count = math.ceil(n / width)
         width = math.ceil(n / count)
