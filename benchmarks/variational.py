@@ -1,5 +1,6 @@
 """Variational Bayes beside scikit-learn, hmmlearn and plain EM; and how often it keeps the true number of components."""
 
+import copy
 import logging
 import sys
 import warnings
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from hmmlearn.vhmm import VariationalGaussianHMM
+from scipy.spatial.distance import pdist
 from sklearn import mixture
 
 import jaxem
@@ -15,13 +17,12 @@ from benchmarks.search import SHAPES, generate
 from benchmarks.timing import per_iteration, seconds, table, warm
 from jaxem.sklearn import BayesianGaussianMixture
 
-KEY = jax.random.key(0)
+GAP = 8
 
 
-def both_ways(model, x):
+def both_ways(model, x, **values):
     """Seconds for an iteration of variational Bayes and of plain EM, from the same start."""
-    start = jaxem.init(model, x, key=KEY)
-    options = {"init": start, "algorithm": jaxem.EM(), "tol": 0}
+    options = {"init": model.params(**values), "algorithm": jaxem.EM(), "tol": 0}
     return [
         per_iteration(lambda steps, own=own: jaxem.fit(own, x, max_steps=steps, **options), 0.15)
         for own in (jaxem.Variational(model), model)
@@ -30,28 +31,37 @@ def both_ways(model, x):
 
 def mixtures():
     for n, d, k, structure in (100_000, 4, 12, "full"), (50_000, 16, 10, "full"), (100_000, 16, 10, "diag"):
-        x = generate(np.random.default_rng(1), n, d, k, gap=3, units=False)[0]
-        ours, plain = both_ways(jaxem.Mixture(jaxem.Gaussian(structure), k), jnp.asarray(x))
+        x, values = generate(np.random.default_rng(1), n, d, k, gap=3, units=False)
+        values["components"]["covariance"] = np.eye(d)
+        ours, plain = both_ways(jaxem.Mixture(jaxem.Gaussian(structure), k), jnp.asarray(x), **values)
         options = {"n_components": k, "covariance_type": structure, "tol": 0, "warm_start": True, "max_iter": 1}
         peer = mixture.BayesianGaussianMixture(init_params="random", random_state=0, **options).fit(x)
         theirs = per_iteration(lambda steps, peer=peer, x=x: peer.set_params(max_iter=steps).fit(x), 0.1, 1)
         yield [f"{n:,} × {d}, k = {k}, {structure}", 1e3 * ours, 1e3 * theirs, theirs / ours, 8, ours / plain, 1.3]
 
 
+def with_hmmlearn(x, k):
+    """Scaling is its faster implementation."""
+    flat, lengths = x.reshape(-1, x.shape[2]).astype(float), [x.shape[1]] * len(x)
+    peer = VariationalGaussianHMM(k, n_iter=1, tol=-np.inf, implementation="scaling", random_state=0).fit(flat[:2000])
+    peer._init = lambda *_: None  # it would run k-means again at each call
+
+    def run(steps):
+        peer.n_iter = peer.monitor_.n_iter = steps
+        peer.fit(flat, lengths)
+
+    return per_iteration(run, 0.1, 1)
+
+
 def chains():
-    """hmmlearn's scaling is its faster implementation."""
     for n, length, d, k in (1, 50_000, 2, 4), (200, 200, 4, 6):
         rng = np.random.default_rng(0)
         states = np.repeat(rng.integers(k, size=n * length // 20), 20).reshape(n, length)
-        x = np.float32(2 * rng.normal(size=(k, d))[states] + rng.normal(size=(n, length, d)))
-        ours, plain = both_ways(jaxem.HMM(jaxem.Gaussian(), k), jnp.asarray(x))
-        flat, lengths = x.reshape(-1, d).astype(float), [length] * n
-        peer = VariationalGaussianHMM(k, n_iter=1, tol=-np.inf, implementation="scaling", random_state=0)
-        peer.fit(flat[:2000]).set_params(init_params="")
-        peer._init = lambda *_: None  # it would run k-means again at each call
-        theirs = per_iteration(
-            lambda steps, run=(peer, flat, lengths): run[0].set_params(n_iter=steps).fit(*run[1:]), 0.1, 1
-        )
+        components = {"mean": 2 * rng.normal(size=(k, d)), "covariance": np.eye(d)}
+        x = np.float32(components["mean"][states] + rng.normal(size=(n, length, d)))
+        chain = {"initial": np.full(k, 1 / k), "transition": 0.8 * np.eye(k) + 0.2 / k}
+        ours, plain = both_ways(jaxem.HMM(jaxem.Gaussian(), k), jnp.asarray(x), components=components, **chain)
+        theirs = with_hmmlearn(x, k)
         yield [
             f"HMM, {n:,} of {length:,} × {d}, k = {k}",
             1e3 * ours,
@@ -87,7 +97,15 @@ def to_the_bound(n, d, k):
 
 def pruning():
     header = ["data", "jaxem", "scikit-learn", "its iterations", "ratio", "target", "lead, nats", "kept", "it kept"]
-    table("To the final bound in float64, s", header, (to_the_bound(*shape) for shape in [(20_000, 4, 5)]))
+    table(
+        "To the final bound in float64, s", header, (to_the_bound(*shape) for shape in [(5000, 2, 4), (20_000, 4, 5)])
+    )
+
+
+def separated(rng, n, d, k):
+    """A problem of the search's benchmark in which even the closest two clusters lie `GAP` deviations apart."""
+    means = generate(copy.deepcopy(rng), n, d, k, 1, units=False)[1]["components"]["mean"]
+    return generate(rng, n, d, k, GAP / pdist(means).min())[0]
 
 
 def hits(n, d, k, count, seed):
@@ -95,7 +113,7 @@ def hits(n, d, k, count, seed):
     model = jaxem.Variational(jaxem.Mixture(jaxem.Gaussian(), 2 * k))
     rng, kept = np.random.default_rng([seed, n, d, k]), []
     for index in range(count):
-        params = jaxem.fit(model, generate(rng, n, d, k, gap=12)[0], key=jax.random.key(index)).params
+        params = jaxem.fit(model, separated(rng, n, d, k), key=jax.random.key(index)).params
         kept.append(int(np.sum(np.asarray(params.weights) > 1 / n)))
     return [f"{n:,} × {d}, k = {k}", count, kept.count(k), sum(m < k for m in kept), sum(m > k for m in kept)]
 

@@ -5,6 +5,7 @@ does so in one move, and the bound says whether that pays (Hughes and Sudderth, 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,10 +13,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.data.rows import Rows
-from jaxem.data.tiling import chop, tile_size
+from jaxem.data.tiling import chop, rows_last, tile_size
 from jaxem.models.hmm.starts import ChainStarts
 from jaxem.models.mixture import MixtureStarts
-from jaxem.numerics.pytree import Tree, nodes_where
+from jaxem.numerics.control import when
+from jaxem.numerics.pytree import Tree, nodes_where, zeros_like
 from jaxem.numerics.simplex import softmax
 from jaxem.protocols.starts import Merges, Starts
 from jaxem.variational.conjugate import is_posterior
@@ -28,41 +30,32 @@ class PruningStarts(Starts):
         """Each trial fits one component to the rows of both, and is scored as if it were the only change."""
         model, family, old = self.model, self.model.family, params.components
         observations, k = model.observations(rows), model.k
-        logits = self.assess(params, rows.replace(small=True))[1]
-        (q, log_prob), weights = softmax(logits), observations.weights
-
+        logits = self.assess(params, rows.replace(small=True))[1].T
         # The careful kernel holds each cell once for each component.
         cells = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(observations.x))
-        count = math.ceil(len(weights) / tile_size(k * (cells + 1)))
-        size = math.ceil(len(weights) / count)
-        x, both = jax.tree.map(
-            lambda leaf: jnp.moveaxis(chop(leaf, 0, count, size), 1, -1),
-            (observations.x, ((q + q[partner]) * weights).T),
-        )
-        kernel = family.kernel(old)
+        total = _sum_over_tiles((observations.weights, observations.x, logits), tile_size(k * (cells + 1)))
+        kernel, others = family.kernel(old), ~jnp.eye(k, dtype=bool)
 
-        def visit(tile: tuple[Tree, Array]) -> tuple[Array, Tree]:
-            view = kernel.view(tile[0])
-            return kernel.log_prob(view), kernel.sums(view, tile[1])
+        def sums(weights: Array, x: Tree, logits: Array) -> Tree:
+            q = softmax(logits, weights)[0]
+            return kernel.sums(kernel.view(x), q + q[partner])
 
-        before, sums = lax.map(visit, (x, both))
-        stats = family.with_floor(kernel.statistics(jax.tree.map(lambda part: part.sum(0), sums)), rows.floor)
+        stats = family.with_floor(kernel.statistics(total(sums)), rows.floor)
         united = _own_parts(family.maximize(old, stats).params, old, k)
-        kernel = family.kernel(united)
-        after = lax.map(lambda tile: kernel.log_prob(kernel.view(tile)), x)
-        before, after = (jnp.moveaxis(part, 0, 1).reshape(k, -1)[:, : len(weights)] for part in (before, after))
+        trial = family.kernel(united)
 
-        # Each row's density after the trial, over that before it. Subtracting from 1 would round the others away.
-        others = ~jnp.eye(k, dtype=bool)
-        log_weights = logits - before
-        odds = jnp.exp(jnp.minimum(after + jnp.logaddexp(log_weights, log_weights[partner]) - log_prob, 60))
-        ratios = jnp.stack([(others & others[partner]).astype(q.dtype) @ q + odds, others.astype(q.dtype) @ q])
-        loss = -jnp.log(jnp.maximum(ratios, 1e-30)) @ weights
+        def loss(weights: Array, x: Tree, logits: Array) -> Array:
+            """From each row's density after a trial over that before it. 1 − q would round the others' part away."""
+            q, log_prob = softmax(logits)
+            log_weights, after = logits - kernel.log_prob(kernel.view(x)), trial.log_prob(trial.view(x)) - log_prob
+            odds = sum(jnp.exp(jnp.minimum(after + part, 60)) for part in (log_weights, log_weights[partner]))
+            ratios = jnp.stack([(others & others[partner]).astype(q.dtype) @ q + odds, others.astype(q.dtype) @ q])
+            return -jnp.where(weights > 0, jnp.log(jnp.maximum(ratios, 1e-30)), 0) @ weights
 
         # The weight of a component costs about log n nats, in addition to the divergence of its own parameters.
-        costs = -lax.map(family.log_prior, jax.tree.map(lambda *all: jnp.stack(all), old, united, _emptied(old, k)))
+        costs = -lax.map(family.log_prior, jax.tree.map(lambda *each: jnp.stack(each), old, united, _emptied(old, k)))
         freed = costs[0] - costs[2] + jnp.log(rows.effective_size)
-        return Merges(united, loss, jnp.stack([costs[0] - costs[1] + freed[partner], freed]))
+        return Merges(united, total(loss), jnp.stack([costs[0] - costs[1] + freed[partner], freed]))
 
     def merged(self, params: Tree, merges: Merges, partner: Array, unites: Array, leaves: Array) -> Tree:
         k, index = self.model.k, jnp.arange(self.model.k)
@@ -73,6 +66,24 @@ class PruningStarts(Starts):
         destinations = (jnp.diag(~gone) | joins).astype(merges.loss.dtype)
         mixing = self.model.mixer.moved(params.mixing, destinations)
         return self.ordered(params.replace(mixing=mixing, components=components))
+
+
+def _sum_over_tiles(arrays: tuple[Tree, ...], most: int) -> Callable[[Callable[..., Tree]], Tree]:
+    """The way to sum a function of tiles of the arrays, of which the first holds weights. Padding is skipped."""
+    count = math.ceil(len(arrays[0]) / most)
+    tiles = jax.tree.map(lambda leaf: chop(leaf, 0, count, math.ceil(len(leaf) / count)), arrays)
+
+    def total(function: Callable[..., Tree]) -> Tree:
+        def visit(tile: Tree) -> Tree:
+            return function(*jax.tree.map(rows_last, tile))
+
+        def add(sums: Tree, tile: Tree) -> tuple[Tree, None]:
+            return when(tile[0].any(), lambda sums: jax.tree.map(jnp.add, sums, visit(tile)), sums), None
+
+        nothing = zeros_like(jax.eval_shape(visit, jax.tree.map(lambda leaf: leaf[0], tiles)))
+        return lax.scan(add, nothing, tiles)[0]
+
+    return total
 
 
 def _own_parts(new: Tree, old: Tree, k: int) -> Tree:
