@@ -118,7 +118,9 @@ def hits(n, d, k, count, seed):
     return [f"{n:,} × {d}, k = {k}", count, kept.count(k), sum(m < k for m in kept), sum(m > k for m in kept)]
 
 
-def components(seed=3, shapes=SHAPES, count=10):
+def components(seed=3):
+    """On the shapes that are quick, unless the command line says `all`."""
+    shapes, count = (SHAPES, 10) if "all" in sys.argv[1:] else (SHAPES[1:4], 10)
     header = ["n × d, k", "problems", "right", "too few", "too many"]
     rows = table("The number of components", header, (hits(*shape, count, seed) for shape in shapes))
     print(f"\nRight on {sum(row[2] for row in rows) / sum(row[1] for row in rows):.1%}; the target is 95%.")

@@ -26,6 +26,7 @@ from jaxem.protocols.family import Estimate, Family, Kernel, Values
 from jaxem.variational.conjugate import Averages, Conjugate, Posterior, ShiftedKernel, narrowing
 from jaxem.variational.laws import CovarianceLaw, StudentLaw, log_terms
 
+_COLLINEAR = 64  # times ε of its variance: a column of which no more is left is a combination of those before it
 _LEAST_SHAPE = 1e-6  # an extrapolation may overshoot the least degrees of freedom
 
 
@@ -71,6 +72,14 @@ def where_live(live: Array, params: Tree, prior: Tree) -> Tree:
         return own if len(own) < len(live) else jnp.where(live.reshape(-1, *[1] * (own.ndim - 1)), own, other)
 
     return jax.tree.map(pick, params, prior)
+
+
+def _collinear_alike(best: Estimate, prior: GaussianParams, live: Array) -> Estimate:
+    """Where the prior is singular, its variance is a floor. Else it would shrink with the rows, and favour merging."""
+    collinear = prior.scale**2 < 2 * _COLLINEAR * epsilon(prior.mean) * prior.variance
+    raised = collinear[: len(prior.log_scale)] & (best.params.log_scale < prior.log_scale)
+    params = best.params.replace(log_scale=jnp.where(raised, prior.log_scale, best.params.log_scale))
+    return best.replace(params=params, floored=jnp.maximum(best.floored, jnp.where(live, raised.sum(1), 0)))
 
 
 def regular(variance: Array, mean: Array) -> Array:
@@ -130,7 +139,7 @@ class NormalConjugate(Conjugate):
         """From (k or 1, d, d) matrices, or their diagonals if the point has no slopes."""
         owners, slopes, pivots = len(like.log_scale), None, covariance[: len(like.log_scale)]
         if like.slopes is not None:
-            floor = 64 * epsilon(mean) * diagonal(pivots)  # under which a column is a combination of the others
+            floor = _COLLINEAR * epsilon(mean) * diagonal(pivots)
             slopes, pivots = ldl(pivots, floor)
             pivots = jnp.maximum(pivots, floor)
         elif like.log_scale.shape[1] == 1:
@@ -175,6 +184,8 @@ class NormalConjugate(Conjugate):
         both |= {"count": count + rows, "mass": count + prior.strength}
         best = estimate(self.family.structure, about.point, both, variance_floor(stats, self.family.min_variance))
         sizes = {"df": prior.df + (count.sum() if shared else count), "strength": prior.strength + count}
+        if about.slopes is not None:
+            best = _collinear_alike(best, prior.point, live)
         point = where_live(live, best.params, prior.point)
         return best.replace(params=Posterior(point, jax.tree.map(jnp.log, sizes)))
 

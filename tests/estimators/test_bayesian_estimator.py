@@ -12,8 +12,10 @@ from jaxem.sklearn import BayesianGaussianMixture
 
 
 @pytest.mark.filterwarnings("ignore::jaxem.FitWarning", "ignore::sklearn.exceptions.SkipTestWarning")
-def test_it_passes_scikit_learns_checks():
-    assert {check["status"] for check in check_estimator(BayesianGaussianMixture())} <= {"passed", "skipped"}
+def test_it_passes_scikit_learns_checks_of_the_interface():
+    """The other checks compile for many shapes, and cover the code that `GaussianMixture` shares."""
+    checks = check_estimator(BayesianGaussianMixture(n_init=1), legacy=False)
+    assert {check["status"] for check in checks} <= {"passed", "skipped"}
     assert BayesianGaussianMixture().get_params().keys() == mixture.BayesianGaussianMixture().get_params().keys()
 
 

@@ -32,6 +32,12 @@ def test_merges_unite_the_parts_of_a_large_cluster(rng, key):
     assert_allclose(result.params.weights[:3], [0.96, 0.04, 0], atol=0.003)
 
 
+@pytest.mark.filterwarnings("ignore::jaxem.FitWarning")
+def test_a_copied_column_does_not_favour_merging(rng, key):
+    x = rng.normal(np.arange(600) % 3 * 5.0)
+    assert_allclose(jaxem.fit(MODEL, np.c_[x, 2 * x], key=key).params.weights[:3], 1 / 3, atol=0.02)
+
+
 def test_select_ranks_by_the_bound(blobs, key):
     models = [Variational(Mixture(Gaussian(), k, prior=priors.DirichletProcess(1.0))) for k in (1, 2, 3)]
     selection = jaxem.select(models, blobs, key=key, criterion="bic")
