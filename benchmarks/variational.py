@@ -120,7 +120,7 @@ def hits(n, d, k, count, seed):
 
 def components(seed=3):
     """On the shapes that are quick, unless the command line says `all`."""
-    shapes, count = (SHAPES, 10) if "all" in sys.argv[1:] else (SHAPES[1:4], 10)
+    shapes, count = SHAPES if "all" in sys.argv[1:] else SHAPES[1:4], 10
     header = ["n × d, k", "problems", "right", "too few", "too many"]
     rows = table("The number of components", header, (hits(*shape, count, seed) for shape in shapes))
     print(f"\nRight on {sum(row[2] for row in rows) / sum(row[1] for row in rows):.1%}; the target is 95%.")

@@ -117,7 +117,8 @@ def _of_components(model: Any, params: Tree, data: Any, method: str | None) -> S
             ends = jax.tree.map(lambda law, p=p: law.quantile(p), laws, is_leaf=is_law)
             for row, entry in zip(estimates, entries(model, values, ends, as_data(data)), strict=True):
                 row[name] = entry.error
-        components, estimates = ([row for row in rows if used[row["component"]]] for rows in (components, estimates))
+        components = [row for row in components if used[row["component"]]]
+        estimates = [row for row in estimates if used[row["component"]]]
         entropy = float(entropy) / (n * math.log(len(components))) if len(components) > 1 else 0.0
         fit = {"n": fit["n"], "bound": fit["log_likelihood"], "used": len(components)}
         fit["relative_entropy"] = max(1 - entropy, 0.0)

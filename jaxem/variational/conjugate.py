@@ -21,6 +21,8 @@ from jaxem.protocols.family import Estimate, Family, Kernel, Values
 SHARP = 1e9
 """The rows behind a posterior that stands for one value of the parameters, such as a start."""
 
+_FEWEST_CELLS = 100  # up to ten components, the default prior does not depend on their number
+
 
 class Posterior(Params):
     """q(θ) for k components. The values of `point`, and the sizes by their names, can be read as attributes.
@@ -53,13 +55,22 @@ def is_posterior(node: Any) -> bool:
 
 
 class Averages(NamedTuple):
-    """Weighted means over the rows of all shards, which leave out NaN."""
+    """What a default prior is made from: weighted means over the rows of all shards, for `count` components."""
 
     weights: Array
-    axis_name: Any
+    axis_name: Any = None
+    count: Any = 1
+
+    def narrowing(self, d: int, most: float = 0.01) -> Array:
+        """The variance of the prior's components as a share of the data's, in d columns.
+
+        It is that of one cell of a grid. With count² cells, clusters that are placed at random seldom share one.
+        """
+        cells = jnp.maximum(jnp.square(self.count), _FEWEST_CELLS).astype(self.weights.dtype)
+        return jnp.minimum(cells ** (-2 / d), most)
 
     def mean(self, x: Array) -> Array:
-        """(d,) from (n, d). The second round takes out the rounding error of the first."""
+        """(d,) from (n, d), without NaN. The second round takes out the rounding error of the first."""
         weights = jnp.where(jnp.isnan(x), 0, self.weights[:, None])
         total = across(lax.psum, weights.sum(0), self.axis_name)
         shares, mean = weights / jnp.where(total > 0, total, 1), jnp.zeros(x.shape[1], x.dtype)
@@ -75,11 +86,6 @@ class Averages(NamedTuple):
 
 def _known(x: Array) -> Array:
     return jnp.where(jnp.isnan(x), 0, x)
-
-
-def narrowing(d: int, most: float = 0.01) -> float:
-    """The variance of a default prior's components, as a share of the data's: that of one of 100 cells of a grid."""
-    return min(100 ** (-2 / d), most)
 
 
 def _of_plain(name: str) -> Any:
@@ -243,7 +249,7 @@ class Conjugate(Family):
         return params
 
     def blank(self, x: Tree, weights: Array, k: int, key: Array) -> Posterior:
-        prior = self.settled or self.with_prior(x, Averages(weights, None), None, k).settled
+        prior = self.settled or self.with_prior(x, Averages(weights), None, k).settled
         return self.sharp(self.family.blank(x, weights, k, key)).replace(prior=prior)
 
     def params(self, values: Values, k: int) -> Posterior:

@@ -23,7 +23,7 @@ from jaxem.numerics.linalg import diagonal, diagonal_matrix, ldl, matmul
 from jaxem.numerics.pytree import Stats, Tree, epsilon, static
 from jaxem.numerics.special import digamma_gap, ratio_deviance
 from jaxem.protocols.family import Estimate, Family, Kernel, Values
-from jaxem.variational.conjugate import Averages, Conjugate, Posterior, ShiftedKernel, narrowing
+from jaxem.variational.conjugate import Averages, Conjugate, Posterior, ShiftedKernel
 from jaxem.variational.laws import CovarianceLaw, StudentLaw, log_terms
 
 _COLLINEAR = 64  # times ε of its variance: a column of which no more is left is a combination of those before it
@@ -158,7 +158,7 @@ class NormalConjugate(Conjugate):
         d, mean, full = x.shape[1], averages.mean(x), like.slopes is not None
         df = float(d if full else 1)
         # A narrow prior costs each full covariance about d² / 2 times the log of how much too narrow it is.
-        share = (narrowing(d, 1.0) if full and self.family.structure.shape == "V" else narrowing(d)) / df
+        share = (averages.narrowing(d, 1.0) if self.family.structure == tuple("VVV") else averages.narrowing(d)) / df
         least = next((value for value in (self.family.min_variance, floor) if value is not None), 0)
         if full:
             covariance = share * averages.products(x - mean)
@@ -166,7 +166,7 @@ class NormalConjugate(Conjugate):
             covariance = jnp.where(jnp.eye(d, dtype=bool), diagonal_matrix(variance), covariance)
         else:
             covariance = regular(averages.mean((x - mean) ** 2) + least / share, mean) * share
-        return self._prior(like, mean, covariance[None], min(share, 0.01), df)
+        return self._prior(like, mean, covariance[None], jnp.minimum(share, 0.01), df)
 
     def expected(self, params: Posterior) -> tuple[Tree, Callable[[Kernel], Kernel]]:
         d, shapes = params.mean.shape[1], self._shapes(params.point)(params.df)
