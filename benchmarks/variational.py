@@ -1,4 +1,4 @@
-"""Variational Bayes beside scikit-learn, hmmlearn and plain EM; and how often it keeps the true number of components."""
+"""Variational Bayes beside scikit-learn, hmmlearn and plain EM; and how often it keeps the right components."""
 
 import copy
 import logging
