@@ -106,8 +106,8 @@ def _of_components(model: Any, params: Tree, data: Any, method: str | None) -> S
     fit = _fit_row(scores, counted, CRITERIA)
     choices = k - model.k + int(model.active[:k].sum())  # a background counts, and what only pads k does not
     fit["relative_entropy"] = max(1 - float(entropy) / (n * math.log(choices)), 0.0) if choices > 1 else 1.0
-    components = [{"component": j, "share": float(shares[j]), "size": float(sizes[j])} for j in range(k)]
-    estimates = [
+    components: Any = [{"component": j, "share": float(shares[j]), "size": float(sizes[j])} for j in range(k)]
+    estimates: Any = [
         {"component": entry.component, "name": entry.name, "estimate": entry.value, "error": method and entry.error}
         for entry in entries(model, values, errors, _with_columns(data))
     ]
@@ -117,7 +117,8 @@ def _of_components(model: Any, params: Tree, data: Any, method: str | None) -> S
             ends = jax.tree.map(lambda law, p=p: law.quantile(p), laws, is_leaf=is_law)
             for row, entry in zip(estimates, entries(model, values, ends, _with_columns(data)), strict=True):
                 row[name] = entry.error
-        components, estimates = ([row for row in rows if used[row["component"]]] for rows in (components, estimates))
+        components = [row for row in components if used[row["component"]]]
+        estimates = [row for row in estimates if used[row["component"]]]
         entropy = float(entropy) / (n * math.log(len(components))) if len(components) > 1 else 0.0
         fit = {"n": fit["n"], "bound": fit["log_likelihood"], "used": len(components)}
         fit["relative_entropy"] = max(1 - entropy, 0.0)
