@@ -311,7 +311,7 @@ def solve(problem: Problem, start: Tree, plan: Plan, method: str | None, restart
     elif restarts is None and model.num_components:
         outcome = search(problem, plan, method)
     else:
-        outcome = restart(problem, plan, method, restarts or model.num_starts)
+        outcome = restart(problem, plan, method, restarts)
     if plan.progress:
         show_end(outcome.energy, problem.rows)
     return outcome.result
@@ -344,6 +344,7 @@ def _init(model: Model, data: Data, key: Array, method: str | None, layout: Layo
 
 def require_enough(model: Any, problem: Problem) -> None:
     """A start needs a row for each component."""
+    model.check_size(problem.rows)
     if not model.num_components or problem.rows.axis_name is not None:
         return
     n, family = problem.size, model.family

@@ -172,6 +172,11 @@ class Model(Node):
         return 8
 
     @property
+    def agreeing_starts(self) -> int:
+        """Those runs stop early once this many have reached the best maximum so far."""
+        return self.num_starts
+
+    @property
     def can_widen(self) -> bool:
         """Whether the model can be given idle components, so that several sizes share one compiled fit."""
         return False
@@ -388,6 +393,9 @@ class Model(Node):
     def completed(self, params: Tree, rows: Any) -> Tree:
         """A user's starting parameters, with the parts filled in that come from the data, such as default priors."""
         return params
+
+    def check_size(self, rows: Any) -> None:
+        """Raise `ValueError` if the data are known to be too few for a start."""
 
     def numbered_start(self, rows: Any, key: Array, number: Array) -> Tree:
         """The start of run `number` of a fit, counted from 0. By default the runs differ only in their keys."""

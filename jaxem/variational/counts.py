@@ -15,7 +15,7 @@ from jaxem.numerics.pytree import Stats, Tree
 from jaxem.numerics.special import digamma_gap, ratio_deviance
 from jaxem.protocols.distribution import Marginals
 from jaxem.protocols.family import Estimate, Family, Kernel, Values
-from jaxem.variational.conjugate import Averages, Conjugate, Posterior, ShiftedKernel, narrowing
+from jaxem.variational.conjugate import Averages, Conjugate, Posterior, ShiftedKernel
 from jaxem.variational.laws import (
     BetaLaw,
     GammaLaw,
@@ -92,7 +92,7 @@ class PoissonConjugate(RateConjugate):
 class ExponentialConjugate(RateConjugate):
     def default_prior(self, like: RateParams, x: Array, averages: Averages, floor: Array | None) -> Posterior:
         least = 0 if floor is None else jnp.sqrt(floor)
-        return self._gamma(JEFFREYS, JEFFREYS * (narrowing(x.shape[1]) * self._scale(x, averages) + least))
+        return self._gamma(JEFFREYS, JEFFREYS * (averages.narrowing(x.shape[1]) * self._scale(x, averages) + least))
 
     def expected(self, params: Posterior) -> tuple[Tree, Callable[[Kernel], Kernel]]:
         return params.point, self._shifted(-digamma_gap(params.shape))
@@ -100,9 +100,10 @@ class ExponentialConjugate(RateConjugate):
     def updated(self, about: Posterior, stats: Stats) -> Estimate:
         """By the plain M-step, which keeps a component from shrinking onto zeros."""
         (weight, total), prior = self._totals(stats), about.prior
-        both = stats | {"seen": prior.shape + weight, "moments": [prior.shape / prior.rate + total]}
+        shape = prior.shape + weight
+        both = stats | {"seen": shape, "moments": [prior.shape / prior.rate + total]}
         best = self.family.replace(prior=None, missing=True).maximize(about.point, both)
-        return best.replace(params=Posterior(best.params, {"shape": jnp.log(both["seen"])}))
+        return best.replace(params=Posterior(best.params, {"shape": jnp.log(shape)}))
 
     def log_predictive(self, params: Posterior, x: Array) -> Array:
         """Lomax's distribution."""

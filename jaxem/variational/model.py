@@ -47,6 +47,7 @@ _CONJUGATES: dict[type, type[Conjugate]] = {
     Multinomial: counts.MultinomialConjugate,
     LinearRegression: LineConjugate,
 }
+_Components: Any = Components  # `Variational(model)` makes one of its subclasses, so it is not abstract to its callers
 _LEAST_USED = 0.1  # rows: an unused component holds next to none, and any other about one or more
 
 
@@ -97,7 +98,7 @@ class Predictive(MixtureDistribution):
         )
 
 
-class Variational(Components):
+class Variational(_Components):
     """Mean-field Bayes for a `Mixture` or an `HMM` of conjugate families (Attias, 2000; Beal, 2003).
 
     The parameters are q(θ), and their values read as those of a point estimate. F is minus the evidence bound over
@@ -178,7 +179,7 @@ class Variational(Components):
 
     def family_for(self, rows: Rows) -> Family:
         observations = self.observations(rows)
-        averages = Averages(observations.weights, rows.axis_name)
+        averages = Averages(observations.weights, rows.axis_name, self.active.sum())
         return _mapped(
             lambda member, x, floor: member.with_prior(x, averages, floor, self.k),
             self.family,
@@ -213,7 +214,7 @@ class Variational(Components):
     def params(self, **values: Any) -> Tree:
         """A sharp posterior at the values that the plain model takes; or any other, from its stored values."""
         if "concentration" not in values:
-            return self.constrain(self.sharpened(super().params(**values)))  # type: ignore[safe-super]
+            return self.constrain(self.sharpened(super().params(**values)))
         check_names(values, ("concentration", "components"), "Variational.params")
         components, concentration = self.family.params(values["components"], self.k), values["concentration"]
         if jnp.shape(concentration) != (shape := (self.k + 1, self.k) if self.sequential else (self.k,)):
