@@ -54,7 +54,7 @@ from jaxem.models.gates import CustomGate, GroupGate, LinearGate
 from jaxem.models.hmm import HMM
 from jaxem.models.mixture import Mixture
 from jaxem.models.state_space import StateSpace
-from jaxem.numerics.pytree import Params
+from jaxem.numerics.pytree import Params, static
 from jaxem.protocols.algorithm import Algorithm, State
 from jaxem.protocols.distribution import Distribution, Marginals
 from jaxem.protocols.family import Estimate, Family, Kernel
@@ -186,6 +186,7 @@ __all__ = [
     "save",
     "select",
     "standard_errors",
+    "static",
     "statistics",
     "summary",
     "values",

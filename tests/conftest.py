@@ -24,6 +24,8 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 # Tracing makes many small objects and records where each operation came from, which costs a tenth of the time.
 gc.set_threshold(200_000, 50, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
+# Users may make promotion strict, and the library must work there too.
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -54,6 +54,7 @@ class Gradient(Descent, Algorithm):
     batch_size: int | None = static(default=None)
 
     monotone = False  # minibatches and weight decay may raise F
+    fluctuates = True
     streams = False
 
     def __post_init__(self) -> None:

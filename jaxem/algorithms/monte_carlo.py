@@ -45,6 +45,7 @@ class MonteCarlo(Algorithm):
     algorithm: Algorithm
 
     monotone = False
+    fluctuates = True
     draws = True
 
     def init(self, model: Model, params: Tree, rows: Any, *, key: Array | None = None) -> State:

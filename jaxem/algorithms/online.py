@@ -65,6 +65,7 @@ class Online(Algorithm):
     schedule: Callable[[Array], Any] = static(default=_power_decay)
 
     monotone = False
+    fluctuates = True
 
     def __post_init__(self) -> None:
         self._set(batch_size=positive_integer(self.batch_size, "batch_size"))

@@ -116,7 +116,8 @@ def advance(model: Model, rows: Prepared, run: Run, plan: Plan, to_beat: Array |
         show_step(new.energy, rows)
     steps = run.steps + 1
     tol = jnp.where(plan.tol < 0, default_tolerance(rows), plan.tol)
-    progress = run.progress.after(new, measure(plan.stop, model, rows, old, new) < tol, steps)
+    may_swing = not (plan.algorithm.monotone or plan.algorithm.fluctuates)
+    progress = run.progress.after(new, measure(plan.stop, model, rows, old, new) < tol, may_swing)
 
     finite = jnp.isfinite(new.energy)
     # F may rise at first, since a start may lie under a floor, and at any time while a floor binds, since the floor of

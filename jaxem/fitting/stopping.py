@@ -62,9 +62,11 @@ class Progress(Node):
     def before(cls, state: State) -> "Progress":
         return cls(jnp.int32(0), state.energy, state.energy, state.energy, jnp.int32(0))
 
-    def after(self, state: State, under_tol: Array, steps: Array) -> "Progress":
+    def after(self, state: State, under_tol: Array, may_swing: bool) -> "Progress":
+        """With `may_swing`, a change of F beyond rounding is an oscillation, and shows that the run is not idle."""
         fell = (state.energy < self.energy - 2 * state.noise) | jnp.isinf(state.gain)  # or it is too soon to judge
         moved = fell | state.stalled | (state.gain < self.least) | (state.gain > self.most)
+        moved |= may_swing and state.gain > 64 * state.noise
         return Progress(
             streak=jnp.where(under_tol & ~jnp.asarray(state.stalled), self.streak + 1, 0),
             energy=jnp.where(fell, state.energy, self.energy),

@@ -78,6 +78,9 @@ class Algorithm(Node, abc.ABC):
     monotone: ClassVar[bool] = True
     """Whether a rise in F is a failure."""
 
+    fluctuates: ClassVar[bool] = False
+    """Whether F keeps varying at the end, as it does on minibatches. The run then ends when F has stopped falling."""
+
     tight: ClassVar[bool] = True
     """Whether `State.energy` is the objective itself, and not a looser bound on it."""
 

@@ -320,6 +320,20 @@ def test_a_users_algorithm_states_its_own_fixed_point(algorithm):
     assert_allclose(jax.jacfwd(fitted)(np.float32([1, 2])), np.linalg.solve(2 * np.eye(2) - matrix, matrix), atol=1e-4)
 
 
+def test_an_algorithm_that_oscillates_has_not_converged():
+    class Circling(jaxem.Algorithm):
+        monotone = False
+
+        def step(self, model, state, rows):
+            turn = np.float32([[np.cos(0.7), np.sin(0.7)], [-np.sin(0.7), np.cos(0.7)]])
+            return state.after(model.update(state.params, rows).replace(params=turn @ state.params))
+
+    model = jaxem.CustomModel(lambda p, x: p, lambda p, x, q: (q + x) / 2, lambda p, x: -jnp.sum((p - x) ** 2))
+    with pytest.warns(jaxem.FitWarning):
+        result = jaxem.fit(model, np.ones(2), init=np.float32([3, 0]), algorithm=Circling(), max_steps=200)
+    assert result.status == jaxem.Status.MAX_STEPS
+
+
 def test_a_users_step_keeps_full_precision_in_their_own_loop():
     algorithm, rows = Shrunk(np.eye(2, dtype="float32")), jaxem.prepare(HALFWAY, np.ones(2))
     step = jax.jit(lambda state: algorithm.step(HALFWAY, state, rows))

@@ -131,6 +131,7 @@ class StreamedOnline(Algorithm):
     online: Any
 
     monotone = False
+    fluctuates = True
 
     def init(self, model: Any, params: Tree, rows: Any, *, key: Array | None = None) -> State:
         with jax.disable_jit(False):
