@@ -145,6 +145,7 @@ def main(grid=GRID, optimum=TO_OPTIMUM):
     header = ["sequences", "peer", "jaxem", "the peer", "its nats left", "ratio", "target"]
     table("From the default start to the optimum of the peer's model, once compiled, s", header, to_optimum(optimum))
     print(f"\nA peer stops within {NEAR} nats or after {PATIENCE} s. With more nats left, the ratio is a lower bound.")
+    print("NaN marks a peer whose fit broke down.")
     table("The first default fit in a new process, 1,000 × 4 with 2 states, s", ["jaxem", "target"], first_fit())
 
 
