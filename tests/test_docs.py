@@ -6,6 +6,7 @@ import importlib
 import re
 from pathlib import Path
 
+import jax
 import matplotlib
 import pytest
 
@@ -43,7 +44,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for example in examples(page):
-        exec(compile(example, page.name, "exec"), namespace)
+        with jax.numpy_dtype_promotion("standard"):  # as readers have it
+            exec(compile(example, page.name, "exec"), namespace)
 
 
 def test_docstring_examples_run():

@@ -66,7 +66,7 @@ def test_the_steps_match_the_formulas(structure, rng, x64):
     log_prob, found_q, predicted, energy, terms, gap, stepped = everything()
     assert_allclose(log_prob, logsumexp(joint, 1), rtol=1e-10)
     assert_allclose(found_q, posterior, atol=1e-10)
-    assert (predicted == joint.argmax(1)).all()
+    assert np.array_equal(predicted, joint.argmax(1))
     assert_allclose(energy, mean((xlogy(q, q) - q * joint).sum(1)), rtol=1e-10)
     assert_allclose(terms.weights, -mean(q) @ np.log(values["weights"]), rtol=1e-10)
     assert_allclose(terms.components, -mean(q * (joint - np.log(values["weights"]))), rtol=1e-10)

@@ -25,7 +25,7 @@ def unit(vectors: Array, axis: int = -1) -> Array:
     """Scaled to length 1. A zero vector becomes the first axis."""
     squares = jnp.sum(vectors**2, axis, keepdims=True)
     first = lax.broadcasted_iota(jnp.int32, vectors.shape, axis % vectors.ndim) == 0
-    return jnp.where(squares == 0, first, vectors / jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+    return jnp.where(squares == 0, first.astype(vectors.dtype), vectors / jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
 
 def gap_moments(kappa: Array, d: int) -> tuple[Array, Array, Array]:

@@ -105,7 +105,7 @@ def test_the_energy_never_rises(algorithm, x):
 
 def test_passes_are_saved(x):
     plain = fit(jaxem.EM(), x).num_passes
-    assert fit(jaxem.Incremental(20), x).num_passes <= 0.6 * plain
+    assert int(fit(jaxem.Incremental(20), x).num_passes) <= 0.6 * int(plain)
     assert fit(jaxem.QuasiNewton(), x).num_passes <= 0.2 * plain
 
 
@@ -212,7 +212,7 @@ def test_sparse_passes_serve_labels_a_gate_and_a_background(rng):
     init = model.params(gate={"weights": np.ones((2, 13))}, components=components)
     sparse, plain = (jaxem.fit(model, data, init=init, algorithm=a) for a in (jaxem.Sparse(2), jaxem.EM()))
     assert_allclose(sparse.log_likelihood, plain.log_likelihood, atol=0.02)
-    assert sparse.num_steps < 0.5 * plain.num_steps
+    assert 2 * sparse.num_steps < plain.num_steps
 
 
 def test_a_familys_own_hidden_variables_keep_up_with_the_anchor(rng):

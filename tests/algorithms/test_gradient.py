@@ -139,6 +139,7 @@ def test_one_batch_of_all_rows_is_plain_optax_with_its_weight_decay(experts, cur
     optimizer, start = optax.adamw(0.02, weight_decay=0.5), blank(experts, curves)
 
     @jax.jit
+    @jax.numpy_dtype_promotion("standard")  # optax needs it
     def step(params, state):
         gradient = jax.grad(lambda params: -jaxem.log_prob(experts, params, curves).mean())(params)
         update, state = optimizer.update(gradient, state, params)

@@ -118,7 +118,7 @@ def test_standard_errors_with_clear_states_are_binomial(truth, key):
     clear = MODEL.params(initial=[0.2, 0.8], transition=TRANSITION, components=gaussians(0, 30))
     x, z = map(np.asarray, jaxem.sample(MODEL, clear, 1, key=key, given=1000))
     params = jaxem.m_step(MODEL, clear, x, jaxem.e_step(MODEL, clear, x))
-    errors, p, visits = jaxem.standard_errors(MODEL, params, x), params.transition, np.bincount(z[0, :-1])
+    errors, p, visits = jaxem.standard_errors(MODEL, params, x), params.transition, np.bincount(z[0, :-1]) * 1.0
     assert_allclose(errors["transition"], np.sqrt(p * (1 - p) / visits[:, None]), rtol=0.01)
     assert_allclose(errors["components"]["mean"] ** 2, params.components.variance / visits[:, None], rtol=0.02)
 

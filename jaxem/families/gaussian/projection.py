@@ -184,7 +184,7 @@ def _rotate(basis: Array, factor: Array, log_variance: Array, weights: Array) ->
 
     def turn(carry: tuple[Array, Array], partner: Array) -> tuple[tuple[Array, Array], Array]:
         basis, factor = carry
-        side, other = jnp.sign(partner - jnp.arange(d)).astype(factor.dtype), factor[:, partner]
+        side, other = jnp.sign(partner - jnp.arange(d, dtype=partner.dtype)).astype(factor.dtype), factor[:, partner]
         length, other_length = jnp.sum(factor**2, -1), jnp.sum(other**2, -1)
         gap = side * (precision[:, partner] - precision)
         gap = jnp.where(gap == 0, eps * precision, gap)  # any angle will do for now, but principal axes leave a saddle

@@ -56,7 +56,7 @@ def steps_of(data: Data) -> Steps:
 
 def step_weights(data: Data) -> Array:
     """(n, t) the weight of each step, and 0 in padding."""
-    return data.weights[:, None] * steps_of(data).weights
+    return data.weights[:, None] * steps_of(data).weights.astype(data.weights.dtype)
 
 
 def at_ends(data: Data, tree: Tree) -> Tree:
