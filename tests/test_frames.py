@@ -130,7 +130,9 @@ def test_weights_may_be_a_series(frame_of, animals):
     frame, model, result = animals
     frame = frame_of(frame.assign(count=np.arange(300) % 3).to_dict("list"))
     stats = jaxem.statistics(model, result.params, jaxem.Data(frame, weights=frame["count"]))
-    assert_allclose(stats.log_likelihood, jaxem.log_prob(model, result.params, frame) @ (np.arange(300.0) % 3), rtol=1e-5)
+    assert_allclose(
+        stats.log_likelihood, jaxem.log_prob(model, result.params, frame) @ (np.arange(300.0) % 3), rtol=1e-5
+    )
     assert jaxem.encode(model, jaxem.Data(frame, weights=frame["count"])).weights.sum() == 300
 
 

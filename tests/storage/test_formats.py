@@ -99,6 +99,29 @@ CASES = {
         HMM(Gaussian(), 2, prior=priors.Dirichlet(2.0), fixed={"initial": WEIGHTS}),
         {"initial": WEIGHTS, "transition": SHARES, "components": NORMAL},
     ),
+    "hmm_of_mixtures": (
+        HMM(Mixture(jaxem.Poisson(), 2), 2, gate=jaxem.GroupGate(2)),
+        {
+            "initial": WEIGHTS,
+            "gate": {"weights": np.stack([SHARES, SHARES[::-1]])},
+            "components": {"weights": SHARES, "components": {"rate": np.stack([POSITIVE, 2 * POSITIVE])}},
+        },
+    ),
+    "autoregression": mixture(
+        jaxem.Autoregression(1), {"intercept": REAL, "coefficients": MATRICES[:, None] / 10, "covariance": MATRICES}
+    ),
+    "state_space": (
+        jaxem.StateSpace(2, fixed={"transition_offset": 0}, missing=True),
+        {
+            **{"initial_mean": REAL[0], "initial_covariance": MATRICES[0]},
+            **{"transition": SHARES, "transition_offset": np.zeros(2), "transition_covariance": MATRICES[1]},
+            **{"emission": POSITIVE, "emission_offset": REAL[1], "emission_covariance": MATRICES[0]},
+        },
+    ),
+    "variational": (
+        jaxem.Variational(Mixture(jaxem.Poisson(), 2, prior=priors.DirichletProcess(1.0))),
+        {"weights": np.array([22, 21]) / 43, "components": {"rate": POSITIVE}},  # 20 rows each, after breaking a stick
+    ),
     "custom_family": mixture(jaxem.CustomFamily(laplace, anywhere), {"centre": REAL}),
     "custom_gate": gated(jaxem.CustomGate(laplace, anywhere), {"layers": [(REAL, WEIGHTS)]}),
     "custom_model": (jaxem.CustomModel(laplace, laplace, laplace), {"counts": np.array([1, 2]), "pair": (REAL, None)}),
