@@ -81,7 +81,10 @@ class BetaLaw(Law):
         own = jnp.where(where, concentration, 0)
         rest = own.sum(-1, keepdims=True) - own
         largest = own == own.max(-1, keepdims=True)  # its rest may be lost in the rounding of the sum
-        exact = jnp.where(largest, 0, own).sum(-1, keepdims=True) + (largest.sum(-1, keepdims=True) - 1) * own
+        exact = (
+            jnp.where(largest, 0, own).sum(-1, keepdims=True)
+            + (largest.sum(-1, keepdims=True, dtype=own.dtype) - 1) * own
+        )
         return cls(own, jnp.where(largest, exact, rest))
 
     @property

@@ -200,5 +200,5 @@ def test_a_separated_gate_has_no_small_error(rng):
         params = jaxem.fit(model, data, init=start).params
         errors = jaxem.standard_errors(model, params, data)
         assert not errors["gate"]["coefficients"][1, 0] < params.gate.coefficients[1, 0]
-        expected = np.sqrt(params.components.rate[:, 0] / np.bincount(u[:, 0] > 0))
+        expected = np.sqrt(np.asarray(params.components.rate[:, 0]) / np.bincount(u[:, 0] > 0))
         assert_allclose(errors["components"]["rate"][:, 0], expected, rtol=1e-3)

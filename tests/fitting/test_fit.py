@@ -51,7 +51,7 @@ def test_em_takes_scikit_learns_steps_and_records_them(overlapping, start):
 def test_squarem_is_monotone_and_needs_fewer_passes(overlapping, start, best):
     fast = jaxem.fit(MODEL, overlapping, init=start, history=50)
     plain = jaxem.fit(MODEL, overlapping, init=start, algorithm=jaxem.EM())
-    assert fast.converged and plain.converged and fast.num_passes < plain.num_passes / 1.5
+    assert fast.converged and plain.converged and 3 * fast.num_passes < 2 * plain.num_passes
     assert np.nanmax(np.diff(fast.history)) < 1e-6
     assert_allclose([fast.log_likelihood, plain.log_likelihood], best, atol=0.01)
 
