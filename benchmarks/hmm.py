@@ -1,6 +1,7 @@
 """One iteration of Baum-Welch beside hmmlearn and dynamax, and the cost of sequences of very unequal length."""
 
 import logging
+import os
 
 import jax
 import jax.numpy as jnp
@@ -123,4 +124,6 @@ def main(grid=GRID, mixtures=MIXTURES):
 
 
 if __name__ == "__main__":
+    # dynamax's batched LAPACK calls deadlock once they hold all of XLA's threads, so both libraries get a few.
+    os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count(), 8)))
     main()
