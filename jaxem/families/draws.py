@@ -191,5 +191,5 @@ def _invert(u: Array, mean: Array, p: Array, log_zero: Array) -> Array:
         u -= prob
         prob *= (mean - x * p) * (odds * (1 / (x + 1)))
         # Rounding may leave a u near 1 unspent, which must not run on into the far tail.
-        count += (u > 0) & (prob > epsilon(u) / 16)
+        count += ((u > 0) & (prob > epsilon(u) / 16)).astype(count.dtype)
     return count

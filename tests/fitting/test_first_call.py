@@ -1,6 +1,7 @@
 """What a plain call compiles, how it can be stopped, and that it agrees with the traced form."""
 
 import _thread
+import signal
 import threading
 
 import chex
@@ -109,6 +110,7 @@ def test_pauses_change_nothing(overlapping, key, monkeypatch):
 
 
 def test_ctrl_c_ends_a_fit_that_would_run_for_hours(overlapping, key):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     model = Mixture(Gaussian(), 2)
     options = {"init": jaxem.init(model, overlapping, key=key), "tol": 0}
     jaxem.fit(model, overlapping, max_steps=1, **options)

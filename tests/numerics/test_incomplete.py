@@ -15,7 +15,7 @@ LEVELS = np.array([1e-12, 1e-4, 0.1, 0.4, 0.5, 0.6, 0.75, 0.9, 0.999, 1 - 1e-6])
 def assert_tails(found, lower, upper, shape, dtype):
     """The rounding of the arguments moves a tail by about eps · √shape standard deviations. SciPy has ten digits."""
     tolerance = np.finfo(dtype).eps * (400 + 20 * np.sqrt(shape)) + 1e-10
-    assert np.all(np.abs(found[0] - lower) <= tolerance * lower)
+    assert np.all(np.abs(np.asarray(found[0]) - lower) <= tolerance * lower)
     assert np.all(np.abs(found[1] - upper) <= tolerance * np.maximum(upper, 1e-2))
 
 
