@@ -168,7 +168,7 @@ def on_device(tree: T) -> T:
     """The inverse of `fetch`."""
     leaves, structure = jax.tree.flatten(tree)
     moved = iter(jax.device_put([leaf for leaf in leaves if not isinstance(leaf, Array)]))  # one call is far quicker
-    return structure.unflatten([leaf if isinstance(leaf, Array) else next(moved) for leaf in leaves])
+    return jax.tree.unflatten(structure, [leaf if isinstance(leaf, Array) else next(moved) for leaf in leaves])
 
 
 def repeat(xp: Any, goes_on: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
