@@ -53,7 +53,10 @@ class Pass:
         self.scaled = not in_logs and (rows.connected or not short)
         lanes = 1 if short else device().sequence_lanes if self.scaled else lanes_for_logs(model.k)
         step = jax.tree.map(lambda leaf: leaf[..., 0], (tile.x, tile.gate))
-        self.layout = layout = Layout.of(len(tile.weights), rows.length, tile_size(model.step_width(*step)), lanes)
+        width, steps_in_all = model.step_width(*step), len(tile.weights) * rows.length
+        # A loop over blocks costs more than it saves while all the steps fit in the cache.
+        block = steps_in_all if steps_in_all * width <= 2 * device().piece and device().narrow else tile_size(width)
+        self.layout = layout = Layout.of(len(tile.weights), rows.length, block, lanes)
 
         weights = layout.spread(tile.weights)
         if isinstance(steps := tile.lengths, Steps):
