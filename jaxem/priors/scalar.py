@@ -95,8 +95,8 @@ class NormalInverseGamma(_Prior):
     scale: Any
 
     def variance_log_prob(self, log_sigma: Array) -> Array:
-        shape, scale = (jnp.asarray(value, log_sigma.dtype) for value in (self.shape, self.scale))
-        return shape * jnp.log(scale) - gammaln(shape) - 2 * (shape + 1) * log_sigma - scale * jnp.exp(-2 * log_sigma)
+        normalizer = self.shape * jnp.log(self.scale) - gammaln(self.shape)
+        return normalizer - 2 * (self.shape + 1) * log_sigma - self.scale * jnp.exp(-2 * log_sigma)
 
     def location_log_prob(self, location: Array, log_sigma: Array) -> Array:
         squares = self.strength * jnp.square((location - self.mean) * jnp.exp(-log_sigma))

@@ -106,7 +106,7 @@ def test_the_energy_never_rises(algorithm, x):
 def test_passes_are_saved(x):
     plain = fit(jaxem.EM(), x).num_passes
     assert int(fit(jaxem.Incremental(20), x).num_passes) <= 0.6 * int(plain)
-    assert fit(jaxem.QuasiNewton(), x).num_passes <= 0.2 * plain
+    assert 5 * fit(jaxem.QuasiNewton(), x).num_passes <= plain
 
 
 def test_quasi_newton_steps_keep_fixed_weights_and_a_least_variance(x):

@@ -290,7 +290,8 @@ def test_priors_are_scipys_densities(x64):
     assert_allclose(priors.Beta(2, 3).log_prob(*logs), stats.beta.logpdf(0.3, 2, 3))
     assert_allclose(priors.Gamma(2, 3).log_prob(logs[0]), stats.gamma.logpdf(0.3, 2, scale=1 / 3))
     assert_allclose(priors.Dirichlet([2, 3]).log_prob(logs), stats.beta.logpdf(0.3, 2, 3))
-    normal = NORMAL.variance_log_prob(logs[0]) + NORMAL.location_log_prob(0.1, logs[0])
+    prior = jax.tree.map(np.float64, NORMAL)
+    normal = prior.variance_log_prob(logs[0]) + prior.location_log_prob(0.1, logs[0])
     assert_allclose(normal, stats.invgamma.logpdf(0.09, 3, scale=1.5) + stats.norm.logpdf(0.1, 0.5, 0.3 / 2**0.5), 1e-6)
 
 

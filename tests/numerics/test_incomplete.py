@@ -16,7 +16,7 @@ def assert_tails(found, lower, upper, shape, dtype):
     """The rounding of the arguments moves a tail by about eps · √shape standard deviations. SciPy has ten digits."""
     tolerance = np.finfo(dtype).eps * (400 + 20 * np.sqrt(shape)) + 1e-10
     assert np.all(np.abs(np.asarray(found[0]) - lower) <= tolerance * lower)
-    assert np.all(np.abs(found[1] - upper) <= tolerance * np.maximum(upper, 1e-2))
+    assert np.all(np.abs(np.asarray(found[1]) - upper) <= tolerance * np.maximum(upper, 1e-2))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
