@@ -31,7 +31,7 @@ def e_step(model: Model, params: Tree, data: Any, *, key: Array | None = None) -
     """
     if require_model(model, "e_step").draws:
         return call(_drawn_posterior, model, params, data, as_key(key, "This model's e_step"))
-    return call(_posterior, model, params, data, local=True, use=Use.EACH, pads=True)
+    return call(_posterior, model, params, data, local=True, use=Use.EACH, pads=True, slack=Slack.LOOP)
 
 
 def log_posterior(model: ComponentModel, params: Tree, data: Any) -> Array:
@@ -190,7 +190,7 @@ def call_with_q(
 ) -> T:
     """`call`, on rows that hold q. A bad q raises `ValueError` if it is concrete, and gives NaN if not."""
     q = as_arrays(q, "q")
-    result, sound = call(_holding_q(function), model, params, data, q, *args, local=True, pads=pads)
+    result, sound = call(_holding_q(function), model, params, data, q, *args, local=True, pads=pads, slack=Slack.LOOP)
     if is_false(sound):
         row = call(_first_bad_row, model, params, data, q)
         raise ValueError(f"q must hold probabilities, but its row {row} is negative, infinite or NaN.")

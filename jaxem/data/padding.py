@@ -31,6 +31,7 @@ class Slack(enum.Enum):
 
     WIDE = "for a search"
     DOUBLE = "for about one pass"
+    LOOP = "for one pass that users repeat in their own loop. Large data are not padded: each call would copy them"
     TIGHT = "for one run, whose time on large data is that of its passes"
     STEPS = "only the length of sequences, for a result that has no entry for each of their steps"
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxem.data.arrays import Data
+from jaxem.data.arrays import Data, num_rows
 from jaxem.data.padding import Padded, Slack
 from jaxem.data.resolution import FEWEST_OBSERVATIONS, grid_floor
 from jaxem.data.rows import Rows
@@ -33,6 +33,7 @@ from jaxem.protocols.model import Coordinates, Statistics, Update
 T = TypeVar("T")
 
 _FEW_OBSERVATIONS, _FEW_CELLS = 1024, 2**17  # up to here a fast kernel saves less than its compilation costs
+_COSTLY_COPY = 2**21  # numbers in x and q, from which padding them at each step of a loop outweighs a compilation
 
 
 class Components(ComponentModel):
@@ -121,6 +122,9 @@ class Components(ComponentModel):
         return jnp.sum(observations.weights * self.family.modelled(observations.x))
 
     def padded(self, data: Data, slack: Slack) -> Padded:
+        leaves = jax.tree.leaves(data.x)
+        if slack is Slack.LOOP and sum(leaf.size for leaf in leaves) + self.k * num_rows(data) >= _COSTLY_COPY:
+            return Padded(data)
         return Padded.of(data, slack)
 
     def cells(self, tile: Tile) -> Tree:

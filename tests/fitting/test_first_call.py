@@ -79,6 +79,14 @@ def test_bad_input_is_refused_before_the_loop_is_compiled(rng, key, compilations
     assert not any("proceed" in name for name in names)
 
 
+def test_the_steps_copy_no_large_array(rng, monkeypatch):
+    model, x = Mixture(Gaussian("diag"), 2), rng.normal(size=(700_001, 1)).astype("float32")
+    params = model.params(weights=[0.5, 0.5], components={"mean": [[-1.0], [1.0]], "covariance": [[1.0]]})
+    monkeypatch.setattr(jaxem.data.padding, "aligned_zeros", None)
+    q = jaxem.e_step(model, params, x)
+    assert_allclose(jaxem.m_step(model, params, x, q).weights, np.mean(np.float64(q), 0), rtol=1e-5)
+
+
 def test_padding_changes_no_step(blobs, key):
     model, weights = Mixture(Gaussian(), 3), np.arange(600) % 3
     params, data = jaxem.init(model, blobs, key=key), jaxem.Data(blobs, weights)
