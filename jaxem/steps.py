@@ -19,7 +19,7 @@ from jaxem.numerics.pytree import Tree, cast, same_shapes
 from jaxem.protocols.components import ComponentModel, Terms
 from jaxem.protocols.distribution import Distribution
 from jaxem.protocols.family import Values
-from jaxem.protocols.model import Model, Statistics
+from jaxem.protocols.model import Model, Prepared, Statistics
 
 T = TypeVar("T")
 
@@ -242,7 +242,7 @@ def _drawn_posterior(model: Model, params: Tree, rows: Any, key: Array) -> Tree:
     return model.posterior(params, rows.replace(key=key))
 
 
-def _own_free_energy(model: Model, params: Tree, rows: Any, q: Tree) -> Array:
+def _own_free_energy(model: Model, params: Tree, rows: Prepared, q: Tree) -> Array:
     return model.free_energy(params, rows, q)
 
 
@@ -271,7 +271,7 @@ def _m_step(model: ComponentModel, params: Tree, rows: Rows) -> Tree:
     return model.m_step(params, rows).params
 
 
-def _maximize_given(model: Model, params: Tree, rows: Any, q: Tree) -> Tree:
+def _maximize_given(model: Model, params: Tree, rows: Prepared, q: Tree) -> Tree:
     return model.maximize_given(params, rows, q)
 
 

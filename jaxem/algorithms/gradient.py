@@ -17,7 +17,7 @@ from jaxem.numerics.lbfgs import Point
 from jaxem.numerics.pytree import Node, Tree, epsilon, static, subtract, tree_where, zeros_like
 from jaxem.protocols.algorithm import Algorithm, State
 from jaxem.protocols.components import ComponentModel
-from jaxem.protocols.model import Model, Statistics, Update
+from jaxem.protocols.model import Model, Prepared, Statistics, Update
 
 _SLOWNESS = 300  # an optimizer's path does not show the rate of EM, so a slow one is assumed
 
@@ -99,7 +99,7 @@ class Gradient(Descent, Algorithm):
         position, count = _add(land.position, step), memory.count + 1
         return new.replace(memory=new.memory.replace(opt_state=opt_state, position=position, count=count))
 
-    def _step_without_components(self, model: Model, state: State, rows: Any) -> State:
+    def _step_without_components(self, model: Model, state: State, rows: Prepared) -> State:
         """Nothing is known of the parameters' units, or of what an M-step would gain (Lange, 1995)."""
         start, memory = state.params, state.memory
 

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jaxem.numerics.control import compiled
 from jaxem.numerics.pytree import Node, Tree, subtract
 from jaxem.protocols.algorithm import Algorithm, State
-from jaxem.protocols.model import Model
+from jaxem.protocols.model import Model, Prepared
 
 _FIRST_WINDOW = 16  # steps
 
@@ -48,7 +48,7 @@ class MonteCarlo(Algorithm):
     fluctuates = True
     draws = True
 
-    def init(self, model: Model, params: Tree, rows: Any, *, key: Array | None = None) -> State:
+    def init(self, model: Model, params: Tree, rows: Prepared, *, key: Array | None = None) -> State:
         assert key is not None
         first, later = jax.random.split(key)
         state = self.algorithm.init(model, params, rows, key=first)
@@ -76,5 +76,5 @@ class MonteCarlo(Algorithm):
             memory=_Memory(new.memory, memory.key, count, net, squares, end, settled),
         )
 
-    def fixed_point(self, model: Model, params: Tree, rows: Any) -> Tree:
+    def fixed_point(self, model: Model, params: Tree, rows: Prepared) -> Tree:
         return self.algorithm.fixed_point(model, params, rows)

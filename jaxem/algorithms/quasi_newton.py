@@ -14,7 +14,7 @@ from jaxem.numerics.control import compiled, when
 from jaxem.numerics.lbfgs import Secants
 from jaxem.numerics.pytree import Node, Tree, epsilon, static, subtract, tree_where
 from jaxem.protocols.algorithm import Algorithm, State
-from jaxem.protocols.model import Model, Update
+from jaxem.protocols.model import Model, Prepared, Update
 
 _RETREAT = 0.3
 _MOST_PASSES = 3  # a trial, a shorter one, and the plain step
@@ -96,7 +96,7 @@ class QuasiNewton(Algorithm):
     def __post_init__(self) -> None:
         self._set(memory=positive_integer(self.memory, "memory"))
 
-    def init(self, model: Any, params: Tree, rows: Any, *, key: Array | None = None) -> State:
+    def init(self, model: Any, params: Tree, rows: Prepared, *, key: Array | None = None) -> State:
         state = State.before(model, params, rows)
         unknown = Update(state.params, state.energy, state.noise, state.shares, state.floored, jnp.array(False))
         zeros, one = jnp.zeros_like(ravel_pytree(state.params)[0]), jnp.ones_like(state.energy)
@@ -106,7 +106,7 @@ class QuasiNewton(Algorithm):
         return state.replace(memory=_Memory(here, secants, zeros, one, one, one, one, one, no, no, centred))
 
     @compiled()
-    def step(self, model: Model, state: State, rows: Any) -> State:
+    def step(self, model: Model, state: State, rows: Prepared) -> State:
         start, unflatten = ravel_pytree(state.params)
         # A model without components measures relative changes over ε. Here a length of 1 must be a long step.
         unit = 1 if model.has_metric else epsilon(start)

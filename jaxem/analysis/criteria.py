@@ -13,7 +13,7 @@ from jaxem.data.rows import Rows
 from jaxem.entry import call
 from jaxem.numerics.pytree import Node, Tree, static
 from jaxem.protocols.components import ComponentModel
-from jaxem.protocols.model import Model
+from jaxem.protocols.model import Model, Prepared
 from jaxem.steps import require_components, require_model
 
 CRITERIA = ("aic", "bic", "icl")
@@ -82,7 +82,7 @@ def require_criterion(model: Model, name: str) -> None:
         raise ValueError("A Variational model has no AIC. Use bic, which for it is −2 times the evidence bound.")
 
 
-def fit_of(model: Model, params: Tree, rows: Any) -> Array:
+def fit_of(model: Model, params: Tree, rows: Prepared) -> Array:
     """The log-likelihood as a fit reports it."""
     return model.reported(model.log_likelihood(params, rows), model.log_prior(params))
 
@@ -106,7 +106,7 @@ def _doubt(model: Any, params: Tree, rows: Rows) -> Array:
     return jnp.maximum(model.log_likelihood(params, rows) + rows.total * (terms.weights + terms.components.sum()), 0)
 
 
-def _without_doubt(model: Model, params: Tree, rows: Any, n: Any) -> Scores:
+def _without_doubt(model: Model, params: Tree, rows: Prepared, n: Any) -> Scores:
     count = jnp.asarray(model.num_params(params), rows.dtype)
     return Scores(fit_of(model, params, rows), count, n, jnp.log(n), None, model.is_variational)
 
@@ -115,11 +115,11 @@ def _if_counted(model: Model, rows: Any, criterion: Array) -> Array:
     return jnp.where(are_frequencies(rows.tiles.weights), criterion, jnp.nan) if model.has_rows else criterion
 
 
-def _aic(model: Model, params: Tree, rows: Any) -> Array:
+def _aic(model: Model, params: Tree, rows: Prepared) -> Array:
     return _if_counted(model, rows, _without_doubt(model, params, rows, 1).aic)
 
 
-def _bic(model: Model, params: Tree, rows: Any) -> Array:
+def _bic(model: Model, params: Tree, rows: Prepared) -> Array:
     return _if_counted(model, rows, _without_doubt(model, params, rows, model.num_observations(rows)).bic)
 
 

@@ -21,7 +21,7 @@ from jaxem.numerics.control import any_lane
 from jaxem.numerics.pytree import Node, Tree, zeros_like
 from jaxem.numerics.simplex import softmax
 from jaxem.protocols.family import SecondOrder
-from jaxem.protocols.model import Model
+from jaxem.protocols.model import Model, Prepared
 
 _ROOM = 2**21  # numbers that a batch of directions may hold
 
@@ -181,7 +181,7 @@ def _in_closed_form(
     )
 
 
-def curvature_of_whole(model: Model, moved: Callable[[Array], Tree], live: Array, rows: Any) -> Curvature:
+def curvature_of_whole(model: Model, moved: Callable[[Array], Tree], live: Array, rows: Prepared) -> Curvature:
     """The same for data without rows. They have no scatter of scores, so the information stands in for it."""
     origin = jnp.zeros(len(live), rows.dtype)
 

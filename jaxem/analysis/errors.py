@@ -20,7 +20,7 @@ from jaxem.numerics.checks import one_of
 from jaxem.numerics.control import any_lane
 from jaxem.numerics.pytree import Tree, epsilon
 from jaxem.protocols.family import Values
-from jaxem.protocols.model import Model
+from jaxem.protocols.model import Model, Prepared
 from jaxem.steps import require_model, require_rows
 from jaxem.variational.laws import is_law
 
@@ -141,7 +141,7 @@ def _delta_method(curvature: Curvature, on_floor: Any, count: Array, sandwich: b
     return error
 
 
-def _deviations(model: Any, params: Tree, rows: Any) -> Values:
+def _deviations(model: Any, params: Tree, rows: Prepared) -> Values:
     return jax.tree.map(lambda law: law.deviation, model.laws(params), is_leaf=is_law)
 
 
@@ -161,9 +161,9 @@ def _eigenvectors(matrix: Array, used: Array) -> tuple[Array, Array]:
     return lax.cond(any_lane(used.sum() > most), lambda: tuple(jnp.linalg.eigh(matrix)), of_used)
 
 
-def _observed(model: Model, params: Tree, rows: Any) -> Values:
+def _observed(model: Model, params: Tree, rows: Prepared) -> Values:
     return _errors(model, params, rows, sandwich=False)
 
 
-def _sandwich(model: Model, params: Tree, rows: Any) -> Values:
+def _sandwich(model: Model, params: Tree, rows: Prepared) -> Values:
     return _errors(model, params, rows, sandwich=True)

@@ -37,7 +37,7 @@ from jaxem.numerics.checks import one_of, positive_integer
 from jaxem.numerics.control import array_module, compiled, fetch, is_concrete, runs_now, varying_axes
 from jaxem.numerics.pytree import Tree
 from jaxem.protocols.algorithm import Algorithm
-from jaxem.protocols.model import Model
+from jaxem.protocols.model import Model, Prepared
 
 
 class _Options(NamedTuple):
@@ -284,7 +284,7 @@ def _differentiable(problem: Problem, start: Tree, plan: Plan, options: _Options
     (method, restarts, unrolled, _), model, rows, key = options, problem.model, problem.rows, problem.key
 
     def best(restarts: int | None) -> tuple[Result, bool]:
-        def one(model: Model, rows: Any, start: Tree, found: Survey, key: Any, plan: Plan) -> Result:
+        def one(model: Model, rows: Prepared, start: Tree, found: Survey, key: Any, plan: Plan) -> Result:
             return precision.marked(model, solve(Problem.of(model, rows, found, key), start, plan, method, restarts))
 
         return in_lanes(one, model, rows, start, problem.survey, key, plan)

@@ -19,7 +19,7 @@ from jaxem.data.shards import lanes_apart
 from jaxem.data.tiling import PARALLEL_TILES, runs_in_parallel, tile_size
 from jaxem.numerics.control import device_of, is_concrete
 from jaxem.protocols.components import ComponentModel
-from jaxem.protocols.model import Model
+from jaxem.protocols.model import Model, Prepared
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ def split_lanes(model: Model, rows: Any, count: int, alike: bool = False) -> tup
     return batches, math.ceil(count / batches)
 
 
-def for_many(rows: Any) -> Any:
+def for_many(rows: Prepared) -> Any:
     """Rows on which so many runs will be made that the fast kernel pays for its compilation."""
     return rows.replace(small=False) if isinstance(rows, Rows) else rows
 
@@ -47,7 +47,7 @@ def side_by_side(model: Model, rows: Any, width: int) -> Any:
         return rows.replace(parallel=runs_in_parallel(width)) if model.rowwise and model.exact else rows
 
 
-def in_lanes(solve: Callable[..., T], model: Model, rows: Any, start: Any, *args: Any) -> tuple[T, bool]:
+def in_lanes(solve: Callable[..., T], model: Model, rows: Prepared, start: Any, *args: Any) -> tuple[T, bool]:
     """`solve(model, rows, start, *args)`, which `vmap` will run in batches, and whether it closes over traced values.
 
     No derivative passes through it.

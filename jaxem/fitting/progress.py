@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem.protocols.model import Prepared
+
 _open_bars: list[Any] = []  # at most one. It opens with a fit's first step, whenever the compiled fit is called.
 
 
@@ -17,12 +19,12 @@ def require_tqdm() -> Any:
     return tqdm
 
 
-def show_step(energy: Array, rows: Any) -> None:
+def show_step(energy: Array, rows: Prepared) -> None:
     """Count a step, and show F."""
     jax.debug.callback(_count, _least(lax.stop_gradient(energy)), _shard(rows))
 
 
-def show_end(energy: Array, rows: Any) -> None:
+def show_end(energy: Array, rows: Prepared) -> None:
     """Close the bar, once the final F is known."""
     jax.debug.callback(_close, _least(lax.stop_gradient(energy)), _shard(rows))
 
@@ -41,7 +43,7 @@ def _close(energy: Array, shard: Array) -> None:
         _open_bars.pop().close()
 
 
-def _shard(rows: Any) -> Any:
+def _shard(rows: Prepared) -> Any:
     axis_name = getattr(rows, "axis_name", None)
     return 0 if axis_name is None else lax.axis_index(axis_name)
 

@@ -27,7 +27,7 @@ class Formulas(Model):
     init: Callable[[Array, Tree], Tree] | None = static()
     count: int | None = static()
 
-    def ruler(self, about: Tree, rows: Any) -> Callable[[Tree, Array], Array]:
+    def ruler(self, about: Tree, rows: Rows) -> Callable[[Tree, Array], Array]:
         """Relative changes. Their worth in nats is unknown, so it is overstated, lest a run stop too soon."""
 
         def relative(leaf: Array, change: Array) -> Array:

@@ -83,7 +83,7 @@ class ComponentModel(Model, abc.ABC):
         """The M-step for the q that `rows` hold."""
 
     @abc.abstractmethod
-    def value_and_gradient(self, params: Tree, rows: Any, at: Tree, **options: Any) -> tuple[Array, Tree]:
+    def value_and_gradient(self, params: Tree, rows: Rows, at: Tree, **options: Any) -> tuple[Array, Tree]:
         """The weighted total of Σ q log p(x, z) at `params`, and its gradient.
 
         q is the one that `rows` hold, or else the posterior under the parameters `at`. If `at` is None, the function
@@ -122,7 +122,7 @@ class ComponentModel(Model, abc.ABC):
 
     @abc.abstractmethod
     def ruler(
-        self, about: Tree, rows: Any, preconditioner: Preconditioner | None = None
+        self, about: Tree, rows: Rows, preconditioner: Preconditioner | None = None
     ) -> Callable[[Tree, Array], Array]:
         """See `Model.ruler`. A `preconditioner` that is already known saves a pass."""
 

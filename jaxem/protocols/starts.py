@@ -74,7 +74,7 @@ class Starts(Node, abc.ABC):
     model: Any
 
     @abc.abstractmethod
-    def guided(self, rows: Any, guide: Guide) -> Rows:
+    def guided(self, rows: Rows, guide: Guide) -> Rows:
         """The rows, with their observations held in the components of a partition."""
 
     def before_guide(self, params: Tree) -> Tree:
@@ -82,24 +82,24 @@ class Starts(Node, abc.ABC):
         return params
 
     @abc.abstractmethod
-    def after_guide(self, params: Tree, rows: Any, key: Array) -> Tree:
+    def after_guide(self, params: Tree, rows: Rows, key: Array) -> Tree:
         """A fit to a partition, smoothed so that EM can leave that partition."""
 
     @abc.abstractmethod
-    def assess(self, params: Tree, rows: Any) -> tuple[Array, Array]:
+    def assess(self, params: Tree, rows: Rows) -> tuple[Array, Array]:
         """The weighted log-likelihood, and (k, u) log p(x, z) of each observation."""
 
-    def in_context(self, rows: Any, misfit: Array) -> Array:
+    def in_context(self, rows: Rows, misfit: Array) -> Array:
         """(u,) each observation's misfit, averaged with that of the ones that are likely to share its component."""
         return misfit
 
     @abc.abstractmethod
-    def subsample(self, params: Tree, rows: Any, size: int, key: Array) -> Rows:
+    def subsample(self, params: Tree, rows: Rows, size: int, key: Array) -> Rows:
         """An unsharded importance sample of about `size`. It favours what `params` explain badly or find rare."""
 
     # For a variational model.
 
-    def merges(self, params: Tree, rows: Any, partner: Array) -> Merges:
+    def merges(self, params: Tree, rows: Rows, partner: Array) -> Merges:
         """The `Merges` in which component j is united with component `partner[j]`."""
         raise NotImplementedError
 

@@ -18,7 +18,7 @@ from jaxem.fitting.search.settings import Effort
 from jaxem.fitting.search.swaps import merge_costs, rank, swap
 from jaxem.numerics.control import branch, choose, compiled, fetch, placeholder, repeat
 from jaxem.numerics.pytree import Node, Tree, epsilon, same_structure
-from jaxem.protocols.model import Model
+from jaxem.protocols.model import Model, Prepared
 
 
 class _Search(Node):
@@ -241,5 +241,5 @@ def first_start(problem: Problem, method: str | None) -> Tree:
 
 
 @compiled()
-def _own_start(model: Model, rows: Any, key: Any, number: Any) -> Tree:
+def _own_start(model: Model, rows: Prepared, key: Any, number: Any) -> Tree:
     return model.numbered_start(rows, key, number)

@@ -23,6 +23,7 @@ from jaxem.numerics.control import array_module, choose, compiled, fetch, placeh
 from jaxem.numerics.pytree import Node, Tree, epsilon, same_structure
 from jaxem.protocols.algorithm import Algorithm
 from jaxem.protocols.components import ComponentModel
+from jaxem.protocols.model import Prepared
 from jaxem.protocols.starts import Guide
 
 _UNRUN = 9  # ranks behind every `Flaw`
@@ -78,7 +79,7 @@ class Problem:
     size: int
 
     @classmethod
-    def of(cls, model: Any, rows: Any, survey: Survey, key: Any, shape: Any = None) -> "Problem":
+    def of(cls, model: Any, rows: Prepared, survey: Survey, key: Any, shape: Any = None) -> "Problem":
         """`shape` is that of the observations before they were padded."""
         k, model = model.num_components, model if survey.family is None else model.replace(family=survey.family)
         if k and isinstance(survey.active, np.ndarray):

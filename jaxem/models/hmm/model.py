@@ -259,7 +259,7 @@ class HMM(Components):
         value, gradient = jax.value_and_grad(self._expected_log_joint)(params, rows, params if at is None else at)
         return self.log_likelihood(params, rows) if at is None else value, gradient
 
-    def _expected_log_joint(self, params: Tree, rows: Any, at: Tree) -> Array:
+    def _expected_log_joint(self, params: Tree, rows: Sequences, at: Tree) -> Array:
         def visit(tile: Tile) -> Array:
             work = Pass(self, rows, tile)
             marginals, counts, _ = work.expect(at)
@@ -267,7 +267,7 @@ class HMM(Components):
 
         return rows.sum(visit) + self.smoothing(params, rows)
 
-    def log_likelihood(self, params: Tree, rows: Any) -> Array:
+    def log_likelihood(self, params: Tree, rows: Sequences) -> Array:
         def visit(tile: Tile) -> Array:
             work = Pass(self, rows, tile)
             return work.log_likelihood(work.smooth(params, precise=True))
@@ -283,7 +283,7 @@ class HMM(Components):
 
         return rows.map(visit)
 
-    def posterior(self, params: Tree, rows: Any) -> Paths:
+    def posterior(self, params: Tree, rows: Sequences) -> Paths:
         return rows.map(lambda tile: Pass(self, rows, tile).posterior(params))
 
     def log_posterior(self, params: Tree, rows: Any) -> Array:
@@ -295,7 +295,7 @@ class HMM(Components):
     def filtered(self, params: Tree, rows: Any) -> Array:
         return jnp.exp(self._log_filtered(params, rows))
 
-    def _log_filtered(self, params: Tree, rows: Any) -> Array:
+    def _log_filtered(self, params: Tree, rows: Sequences) -> Array:
         return rows.map(lambda tile: Pass(self, rows, tile, in_logs=True).filtered(params))
 
     def terms(self, params: HMMParams, rows: Any) -> Terms:

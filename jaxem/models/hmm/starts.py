@@ -56,7 +56,7 @@ class ChainStarts(Starts):
         stay = jnp.where(jax.random.key_data(key)[-1] % 4 == 0, 0.8, 0).astype(rows.dtype)
         return params.replace(mixing=hedged(self.model.mixer, params.mixing, stay))
 
-    def in_context(self, rows: Any, misfit: Array) -> Array:
+    def in_context(self, rows: Rows, misfit: Array) -> Array:
         real = step_weights(rows.data()) > 0
         return window_means(misfit.reshape(real.shape), real).reshape(-1)
 

@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxem.data.arrays import Data, as_arrays
 from jaxem.data.padding import Padded, Slack
+from jaxem.data.rows import Rows
 from jaxem.data.tiling import Use
 from jaxem.models.distributions import Normal
 from jaxem.models.hmm import sequences
@@ -207,10 +208,10 @@ class StateSpace(Model):
         centre = self._centre(params, rows)
         return self._maximize(params, self._statistics(params, rows, centre), centre)
 
-    def can_maximize(self, params: Tree, shares: Any, count: Array, rows: Any) -> Array:
+    def can_maximize(self, params: Tree, shares: Any, count: Array, rows: Rows) -> Array:
         return count >= 4 * sum(params.sizes)
 
-    def log_prob(self, params: Tree, rows: Any) -> Array:
+    def log_prob(self, params: Tree, rows: Rows) -> Array:
         tiles = self._tiles(rows.data())  # an analysis may have cut `rows` down to some of them
         return tiles.by_sequence(self._passes(params).log_prob(tiles), rows.size)
 
@@ -246,7 +247,7 @@ class StateSpace(Model):
 
     # The state, missing cells and the future.
 
-    def latent_mean(self, params: Tree, rows: Any) -> Array:
+    def latent_mean(self, params: Tree, rows: Rows) -> Array:
         return self.posterior(params, rows).mean
 
     def filtered(self, params: Tree, rows: Any) -> Normal:
@@ -258,7 +259,7 @@ class StateSpace(Model):
         x = jnp.where((sequences.present(data) & (data.weights[:, None] > 0))[..., None], x, jnp.nan)
         return (data.x[0], x) if isinstance(data.x, tuple) else x
 
-    def forecast(self, params: Tree, rows: Any, steps: int, given: Tree) -> Normal:
+    def forecast(self, params: Tree, rows: Rows, steps: int, given: Tree) -> Normal:
         inputs = _inputs(params, given if given is None else for_each_step(given, rows.size, steps), rows.size, steps)
         present, last = self.filtered(params, rows), (jnp.arange(rows.size), rows.data().lengths - 1)
 
@@ -308,7 +309,7 @@ class StateSpace(Model):
 
     # Parameters.
 
-    def start(self, rows: Any, key: Array) -> Tree:
+    def start(self, rows: Sequences, key: Array) -> Tree:
         return self.numbered_start(rows, key, jnp.int32(0))
 
     def check_size(self, rows: Any) -> None:
@@ -374,7 +375,7 @@ class StateSpace(Model):
     def squared_length(self, about: Tree, change: Tree, shares: Any) -> Array:
         return shares.squared_length(about, change, [part.is_diagonal for part in self._constraints(about)])
 
-    def coordinates(self, params: Tree, rows: Any) -> Coordinates:
+    def coordinates(self, params: Tree, rows: Sequences) -> Coordinates:
         """Each weight moves in units of its noise over its regressor, and pivots on the regressors' mean."""
         metric, unravel = lax.stop_gradient(self.update(params, rows).shares), ravel_pytree(params)[1]
 
